@@ -1,0 +1,28 @@
+"""How engines fail.
+
+EngineError           this request failed; the engine lives on
+├── RequestRejected   the request itself is at fault, such as a grammar that does not compile
+└── EngineUnavailable the engine is dead, closed or out of reach
+StartupError          the engine could not start; the message is one line that says what to do
+"""
+
+
+class EngineError(Exception):
+    pass
+
+
+class RequestRejected(EngineError):
+    pass
+
+
+class EngineUnavailable(EngineError):
+    pass
+
+
+class StartupError(Exception):
+    pass
+
+
+def missing_extra(need: str, extra: str) -> StartupError:
+    """The error for a part whose libraries are not installed."""
+    return StartupError(f'{need} is not installed. In the project\'s folder, run: pip install ".[{extra}]"')

@@ -1,0 +1,33 @@
+"""Choosing and building an engine. Each one's libraries are imported only when it is asked for."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from engine.config import EngineConfig
+from engine.errors import missing_extra
+from engine.protocol import Encoder, Engine
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Engine:
+    """Build a generating engine in this process. Blocks until it is ready, or raises `StartupError`."""
+    if config.kind == "embedded" and find_spec("torch") is None:
+        raise missing_extra("The embedded engine needs PyTorch, which", "embedded")
+    if config.kind == "triton" and find_spec("tritonclient") is None:
+        raise missing_extra("The triton engine needs tritonclient, which", "triton")
+    module = {"tensorrt-llm": "trtllm", "triton": "remote_triton"}.get(config.kind, config.kind)
+    engine: Engine = import_module(f"engine.{module}").load(config, tokenizer)
+    return engine
+
+
+def load_encoder(config: EngineConfig) -> Encoder:
+    """Build an embedding or reranking model in this process. Blocks likewise."""
+    if find_spec("torch") is None:
+        raise missing_extra("Embedding and reranking models need PyTorch, which", "embedded")
+    encoder: Encoder = import_module("engine.encoder").load(config)
+    return encoder

@@ -1,0 +1,114 @@
+"""The one family of errors that reach a client. Each dialect writes them in its own body.
+
+ApiError                   500
+├── InvalidRequest         400
+│   └── ContextLengthExceeded
+├── Unauthorized           401
+├── Forbidden              403
+├── NotFound               404
+│   └── ModelNotFound
+├── TooLarge               413
+├── RateLimited            429
+└── Unavailable            503
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+
+from engine.errors import EngineError, EngineUnavailable, RequestRejected
+
+logger = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    status = 500
+    type = "server_error"
+    code: str | None = None
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        # Messages quote input, which may hold half of a surrogate pair that no encoder would write.
+        self.message = message.encode(errors="replace").decode()
+        self.param = param and param.encode(errors="replace").decode()
+        self.code = code or self.code
+        self.headers = dict(headers or {})
+
+
+class InvalidRequest(ApiError):
+    status = 400
+    type = "invalid_request_error"
+
+
+class ContextLengthExceeded(InvalidRequest):
+    code = "context_length_exceeded"
+
+    def __init__(self, limit: int, count: int, param: str, *, at_least: bool = False) -> None:
+        # Agents match this wording, which is OpenAI's, to know when to compact their history.
+        size = f"at least {count}" if at_least else str(count)
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, your {param} resulted in "
+            f"{size} tokens. Please reduce the length of the {param}.",
+            param,
+        )
+        self.limit = limit
+        self.count = count
+
+
+class Unauthorized(ApiError):
+    status = 401
+    type = "invalid_request_error"
+    code = "invalid_api_key"
+
+
+class Forbidden(ApiError):
+    status = 403
+    type = "permission_error"
+
+
+class NotFound(ApiError):
+    status = 404
+    type = "invalid_request_error"
+
+
+class ModelNotFound(NotFound):
+    code = "model_not_found"
+
+
+class TooLarge(ApiError):
+    status = 413
+    type = "invalid_request_error"
+    code = "request_too_large"
+
+
+class RateLimited(ApiError):
+    status = 429
+    type = "rate_limit_error"
+    code = "rate_limit_exceeded"
+
+
+class Unavailable(ApiError):
+    status = 503
+    code = "service_unavailable"
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """What a client is told about any exception. An unforeseen one is logged, and its text withheld."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestRejected):
+        return InvalidRequest(str(error))
+    if isinstance(error, EngineUnavailable):
+        return Unavailable(str(error))
+    if isinstance(error, EngineError):
+        return ApiError(f"The engine failed: {error}", code="engine_error")
+    logger.error("Unexpected error", exc_info=error)
+    return ApiError("The server had an internal error. Its log has the details.")

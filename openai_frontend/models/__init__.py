@@ -1,0 +1,1 @@
+"""Served models: their files, tokenizers, chat templates and engines."""

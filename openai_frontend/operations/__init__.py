@@ -1,0 +1,1 @@
+"""Keys, limits, metrics, traces and logs."""

@@ -1,0 +1,40 @@
+"""Who may call the server, and how it is watched."""
+
+from dataclasses import dataclass
+
+from openai_frontend.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeySettings:
+    """One entry under `keys:` in the config file."""
+
+    name: str
+    key: str
+    models: tuple[str, ...] | None = None  # None allows every model
+    admin: bool = False
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+@dataclass(frozen=True)
+class RestrictedApi:
+    """Triton's way to guard groups of routes: a header that must have a value."""
+
+    groups: tuple[str, ...]  # "inference", "model-repository"
+    header: str
+    value: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccessSettings:
+    """Keys and telemetry"""
+
+    api_key: tuple[str, ...] = option((), "a key with every right; repeatable", "KEY")
+    keys: tuple[KeySettings, ...] = ()
+    openai_restricted_api: tuple[RestrictedApi, ...] = option(
+        (), "require a header on groups of routes, as Triton does; repeatable", "APIS HEADER VALUE"
+    )
+    metrics_port: int | None = option(
+        None, "also serve /metrics, with no key, on this port", "PORT", minimum=0, maximum=65535
+    )

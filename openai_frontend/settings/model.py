@@ -1,0 +1,97 @@
+"""The settings of one served model."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from openai_frontend.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Model"""
+
+    model: str  # a Hugging Face id or a folder
+    served_model_name: tuple[str, ...] = option(
+        (), "the name that clients use; further names are aliases", "NAME"
+    )
+    engine: Literal["auto", "tensorrt-llm", "embedded", "replay", "triton"] = option(
+        "auto", "what runs the model; auto takes TensorRT-LLM where it has a GPU"
+    )
+    task: Literal["auto", "generate", "embed", "rerank"] = option("auto", "what the model is for")
+    revision: str | None = option(None, "a branch, tag or commit of the model", "REV")
+    tokenizer: str | None = option(None, "an id or folder to take the tokenizer from", "ID")
+    trust_remote_code: bool = option(False, "run Python code that comes with the model")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "the type of the weights")
+    max_model_len: int | None = option(
+        None, "the context length, if not the model's own", "N", minimum=2, aliases=("max-seq-len",)
+    )
+    chat_template: str | None = option(None, "a Jinja chat template to use instead", "FILE", path=True)
+    tool_call_parser: str = option("auto", "the model's tool-call format", "NAME", aliases=("tool-parser",))
+    reasoning_parser: Literal["auto", "think", "none"] = option("auto", "how reasoning is marked")
+    default_max_tokens: int | None = option(
+        None,
+        "the output limit of a request that sets none (default: the rest of the context)",
+        "N",
+        minimum=1,
+    )
+    max_output_tokens: int | None = option(None, "a cap on every request's output", "N", minimum=1)
+    defaults: dict[str, float] = option(
+        {}, "sampling defaults over generation_config.json", "JSON", aliases=("override-generation-config",)
+    )
+    lora_modules: dict[str, str] = option({}, "LoRA adapters to serve", "NAME=PATH")
+    allow_token_input: bool = option(False, "let embedding requests send token ids")
+    prompt_cache_bytes: int = option(
+        64 << 20, "memory for the token ids of earlier turns", "BYTES", minimum=0
+    )
+
+    max_concurrent_requests: int | None = option(
+        None, "sequences in the engine at once (default: its batch size)", "N", minimum=1
+    )
+    max_queued_requests: int = option(1024, "requests that may wait for the engine", "N", minimum=0)
+    queue_timeout: float = option(300.0, "the longest wait in that queue", "SECONDS", minimum=0)
+
+    max_batch_size: int | None = option(
+        None, "sequences in one step", "N", minimum=1, aliases=("max-num-seqs",)
+    )
+    max_num_tokens: int | None = option(
+        None, "tokens in one step", "N", minimum=1, aliases=("max-num-batched-tokens",)
+    )
+    devices: tuple[int, ...] = option((), "the indexes of the GPUs to use", "INDEX", minimum=0)
+    device: str = option("auto", "embedded engine: the torch device", "DEVICE")
+    kv_cache_memory_bytes: int | None = option(None, "embedded engine: KV cache size", "BYTES", minimum=1)
+    tensor_parallel_size: int = option(
+        1, "TensorRT-LLM: GPUs per layer", "N", minimum=1, aliases=("tp-size",)
+    )
+    pipeline_parallel_size: int = option(
+        1, "TensorRT-LLM: pipeline stages", "N", minimum=1, aliases=("pp-size",)
+    )
+    moe_expert_parallel_size: int | None = option(
+        None, "TensorRT-LLM: GPUs that share the experts", "N", minimum=1, aliases=("ep-size",)
+    )
+    kv_cache_free_gpu_memory_fraction: float | None = option(
+        None,
+        "TensorRT-LLM: the share of free GPU memory for the KV cache",
+        "FRACTION",
+        minimum=0,
+        maximum=1,
+        aliases=("free-gpu-memory-fraction",),
+    )
+    extra_llm_api_options: str | None = option(
+        None, "TensorRT-LLM: trtllm-serve's options YAML", "FILE", path=True
+    )
+    engine_stall_timeout: float = option(
+        300.0, "TensorRT-LLM: time without progress until the engine counts as dead", "SECONDS", minimum=1
+    )
+    engine_startup_timeout: float = option(
+        3600.0, "the longest that an engine may take to start", "SECONDS", minimum=1
+    )
+    replay_file: str | None = option(None, "replay engine: the script, as JSON Lines", "FILE", path=True)
+    replay_step_ms: float = option(0.0, "replay engine: the time of one step", "MS", minimum=0)
+    triton_url: str | None = option(None, "triton engine: the server's gRPC address", "URL")
+
+    llm_options: dict[str, Any] = field(default_factory=dict)  # engine options from a Triton model repository
+    triton_lora_names: bool = False  # its adapters are named <model><separator><adapter>
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)

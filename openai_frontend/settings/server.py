@@ -1,0 +1,68 @@
+"""The settings of the server as a whole."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from openai_frontend.settings.option import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpSettings:
+    """Server"""
+
+    host: str = option("127.0.0.1", "the address to listen on", "HOST")
+    port: int = option(
+        9000, "the port; 0 takes a free one", "PORT", minimum=0, maximum=65535, aliases=("openai-port",)
+    )
+    root_path: str = option("", "the path prefix under which a proxy serves this server", "PATH")
+    ssl_certfile: str | None = option(None, "serve TLS with this certificate chain", "FILE", path=True)
+    ssl_keyfile: str | None = option(None, "the certificate's private key", "FILE", path=True)
+    allowed_origins: tuple[str, ...] = option((), "origins that browsers may call from (CORS)", "ORIGIN")
+    keep_alive_timeout: int = option(650, "how long an idle connection stays open", "SECONDS", minimum=1)
+    shutdown_timeout: float = option(
+        30.0, "how long running requests may finish after SIGTERM", "SECONDS", minimum=0
+    )
+    stream_interval: int = option(1, "tokens to gather for each event after the first", "N", minimum=1)
+    heartbeat_interval: float = option(
+        10.0, "silence before a stream gets an empty event", "SECONDS", minimum=0.01
+    )
+    reasoning_field: Literal["reasoning", "reasoning_content"] = option(
+        "reasoning", "the field of a chat reply that carries reasoning"
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "the least severe level to log")
+    log_format: Literal["text", "json"] = option("text", "the form of log lines")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepositorySettings:
+    """Several models"""
+
+    model_control_mode: Literal["none", "explicit"] = option(
+        "none", "explicit allows loading and unloading, and starts only the models of --load-model"
+    )
+    load_model: tuple[str, ...] = option(
+        (), "a model to load at the start in explicit mode; * is all", "NAME"
+    )
+    lora_separator: str | None = option(None, "also serve adapters as <model><separator><adapter>", "TEXT")
+    response_cache_bytes: int = option(
+        0, "memory for replies to deterministic requests; 0 is off", "BYTES", minimum=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitSettings:
+    """Limits"""
+
+    max_body_bytes: int = option(
+        32 << 20, "the size of a request body", "BYTES", minimum=1, aliases=("http-max-input-size",)
+    )
+    max_json_depth: int = option(64, "the nesting of a request body", "N", minimum=8, maximum=200)
+    max_json_values: int = option(1_000_000, "the values in a request body", "N", minimum=100)
+    max_choices: int = option(128, "n, times the number of prompts", "N", minimum=1)
+    max_inputs: int = option(2048, "texts in one embedding or rerank request", "N", minimum=1)
+    max_messages: int = option(10_000, "messages in a conversation", "N", minimum=1)
+    max_stop_strings: int = option(64, "stop strings in a request", "N", minimum=1)
+    max_stop_length: int = option(1024, "characters in a stop string", "N", minimum=1)
+    max_tools: int = option(512, "tools in a request", "N", minimum=1)
+    max_schema_bytes: int = option(256 << 10, "the size of one schema, regex or grammar", "BYTES", minimum=1)
+    max_backlog_tokens: int = option(32_768, "tokens that may wait for a stalled reader", "N", minimum=1)
