@@ -1,0 +1,7 @@
+"""Conversations to prompts, through a model's own chat template."""
+
+from openai_frontend.models.template.chat_template import ChatTemplate
+from openai_frontend.models.template.source import template_source
+from openai_frontend.models.text import Prompt
+
+__all__ = ["ChatTemplate", "Prompt", "template_source"]

@@ -1,0 +1,81 @@
+"""Keeps a client's text from becoming control tokens.
+
+Before rendering, a seal goes after the first character of each control token that the client spelled. The
+template then sees no marker there. Afterwards the seals come out, and their places tell the encoder what to
+read as plain text. A seal is a random number that never leaves the process: digits pass unchanged through
+`tojson`, `trim`, `upper` and Python's `repr`.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+from openai_frontend.models.text import Prompt, Tokenizer
+from openai_frontend.models.text.finder import TokenFinder
+from openai_frontend.models.text.prompt import well_formed
+
+_CONTROL_LIKE = re.compile(r"<[|｜].*>|<.*[|｜]>|[<\[].*(think|tool_).*[>\]]", re.IGNORECASE)
+_THINKING = re.compile("think|thought|reason|channel", re.IGNORECASE)
+
+
+def new_seal() -> str:
+    """Its first digit occurs nowhere else in it, so the digits around it cannot shift where it is found."""
+    return "9" + "".join(secrets.choice("012345678") for _ in range(30))
+
+
+class Quoter:
+    def __init__(self, tokenizer: Tokenizer, source: str, markers: Iterable[str], plain_chat: str) -> None:
+        """`plain_chat` is a rendered conversation without tools: its control tokens are what frames a turn."""
+        marker_text = "\n".join(markers)
+        special = {text for text, number in tokenizer.added_tokens.items() if number in tokenizer.special_ids}
+        # Other added tokens can be ordinary text: runs of spaces, words, HTML tags.
+        controls = {token for token in special if token.strip()} | {
+            token
+            for token in tokenizer.added_tokens
+            if re.search(r"[^\w\s]", token)
+            and len(token) > 2
+            and (token in source or token in marker_text or _CONTROL_LIKE.fullmatch(token))
+        }
+        framing = {
+            token
+            for token in controls
+            if (token in plain_chat and not _THINKING.search(token))
+            or (token in special and token not in marker_text)
+            or tokenizer.added_tokens[token] == tokenizer.eos_token_id
+        }
+        self._controls = TokenFinder(controls)
+        self._framing = TokenFinder(framing)
+        self._seal = new_seal()
+
+    def text(self, text: str) -> str:
+        """For text from outside, in which no control token counts."""
+        return self._sealed(text, self._controls)
+
+    def own_text(self, text: str) -> str:
+        """For the system's and the assistant's text, which may hold calls and reasoning, but no other turn."""
+        return self._sealed(text, self._framing)
+
+    def data(self, value: Any) -> Any:
+        """`text`, for every string and key in a JSON value."""
+        if isinstance(value, str):
+            return self._sealed(value, self._controls)
+        if isinstance(value, (dict, Mapping)):
+            return {self.data(key): self.data(item) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            return [self.data(item) for item in value]
+        return value
+
+    def prompt(self, rendered: str) -> Prompt:
+        parts = rendered.split(self._seal)
+        quoted = tuple(end - 1 for end in accumulate(map(len, parts[:-1])))
+        return Prompt(well_formed("".join(parts)), quoted)
+
+    def _sealed(self, text: str, finder: TokenFinder) -> str:
+        if not finder.may_occur(text):
+            return text
+        cuts = [start + 1 for start, _ in finder.scan(text)]
+        if not cuts:
+            return text
+        return self._seal.join([text[start:end] for start, end in pairwise([0, *cuts, len(text)])])
