@@ -1,0 +1,77 @@
+"""What the parser's tests and its fuzzer share: the cases, and a run that checks every promise about events."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tool_parsers import Arguments, CallEnd, CallStart, OutputParser, Reasoning, Text, Tool, choose_syntax
+from tool_parsers.output import merged
+
+CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text("utf-8").splitlines()]
+
+
+@dataclass
+class Parsed:
+    events: list
+    complete: bool
+    spans: list
+    content: str = ""
+    reasoning: str = ""
+    calls: list = field(default_factory=list)
+
+
+def case_setup(case):
+    syntax = choose_syntax(None, (), case["format"], "think" if case["reasoning"] else "auto")
+    functions = [tool["function"] for tool in case["tools"] or ()]
+    tools = [Tool(f["name"], f.get("description"), f.get("parameters")) for f in functions]
+    return syntax, tools, "<think>\n" if case["reasoning"] == "think_open" else ""
+
+
+def exact(value):
+    """Compares with strict types, where `==` takes True for 1."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def parse(syntax, tools, prompt_tail, pieces, cut_short=False):
+    parser = OutputParser(syntax, tools, prompt_tail)
+    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut_short)
+    parsed = Parsed(merged(events), parser.calls_complete, parser.reasoning_spans)
+    assert all(event.text.encode() for event in events if hasattr(event, "text"))
+    remaining = iter(parsed.events)
+    for event in remaining:
+        if isinstance(event, Text):
+            parsed.content += event.text
+        elif isinstance(event, Reasoning):
+            parsed.reasoning += event.text
+        else:
+            arguments, end, index = next(remaining), next(remaining), len(parsed.calls)
+            assert (type(event), type(arguments), end) == (CallStart, Arguments, CallEnd(index))
+            assert event.index == arguments.index == index
+            assert event.name
+            value = json.loads(arguments.text, parse_constant=_refuse)
+            assert isinstance(value, dict)
+            json.dumps(
+                [value, event.name, event.id], ensure_ascii=False
+            ).encode()  # raises on a lone surrogate
+            parsed.calls.append((event.name, value))
+    offsets = [0, *(offset for span in parsed.spans for offset in span), sum(map(len, pieces))]
+    assert offsets == sorted(offsets)
+    return parsed
+
+
+def random_pieces(text, rng, longest=9):
+    pieces, at = [], 0
+    while at < len(text):
+        pieces.append(text[at : (at := at + rng.randint(0, longest))])
+    return pieces
+
+
+def parse_every_way(syntax, tools, prompt_tail, text, rng, cut_short=False):
+    whole = parse(syntax, tools, prompt_tail, [text], cut_short)
+    assert parse(syntax, tools, prompt_tail, text, cut_short) == whole
+    assert parse(syntax, tools, prompt_tail, random_pieces(text, rng), cut_short) == whole
+    return whole

@@ -1,0 +1,97 @@
+"""Reads gpt-oss output: a run of messages, each with a header that says whether it is reasoning, text or a call."""
+
+import re
+from dataclasses import dataclass
+
+from tool_parsers.calls import NAME, CallReader
+from tool_parsers.formats import HARMONY
+from tool_parsers.output import Output
+from tool_parsers.reader import Reader, Waits
+
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_STARTS = ("<|start|>", "<|channel|>")
+_HEADER_MARKERS = (*_STARTS, "<|constrain|>")
+_MAX_HEADER_PARTS = 16
+_OPEN_MESSAGE = re.compile(r"<\|channel\|>(\w+)<\|message\|>(?:(?!<\|).)*\Z", re.DOTALL)
+
+
+@dataclass(slots=True)
+class _Header:
+    channel: str = "final"
+    recipient: str = ""
+
+
+def open_channel(prompt_tail: str) -> str | None:
+    """The channel of a message that the prompt left unfinished."""
+    found = _OPEN_MESSAGE.search(prompt_tail)
+    return found[1] if found else None
+
+
+class HarmonyReader:
+    def __init__(self, reader: Reader, output: Output, calls: CallReader, reasons: bool) -> None:
+        self._reader = reader
+        self._output = output
+        self._calls = calls
+        self._reasons = reasons
+
+    def read(self, prompt_tail: str) -> Waits[None]:
+        reader, text = self._reader, self._output.text
+        if channel := open_channel(prompt_tail):
+            yield from self._message(_Header(channel), 0)
+        while (yield from reader.peek()):
+            start = reader.offset
+            text.write((yield from reader.space()))
+            header = None
+            if (yield from reader.sees(*_HEADER_MARKERS, "<|message|>", "to=")):
+                reader.record()
+                header = yield from self._header()
+                written = reader.recorded()
+                if header:
+                    text.marker()
+                elif not reader.cut_here:
+                    text.write(written)
+            yield from self._message(header or _Header(), start)
+
+    def _header(self) -> Waits[_Header | None]:
+        reader = self._reader
+        header = _Header()
+        part = ""
+        for _ in range(_MAX_HEADER_PARTS):
+            yield from reader.space()
+            if (yield from reader.take("<|message|>")) or (
+                header.recipient and (yield from reader.sees("{"))
+            ):
+                return header
+            previous, part = part, (yield from reader.take(*_HEADER_MARKERS, "to="))
+            if part == "to=":
+                prefix = yield from reader.take("functions.")
+                header.recipient = prefix + (yield from self._calls.name())
+            elif not part:
+                part = yield from reader.span(NAME)
+                if not part:
+                    reader.drop_cut("<|message|>", *_HEADER_MARKERS)
+                    break
+                if previous == "<|channel|>" and (part != "commentary" or header.channel == "final"):
+                    header.channel = part
+        return None
+
+    def _message(self, header: _Header, start: int) -> Waits[None]:
+        reader, output, tools = self._reader, self._output, self._calls.tools
+        name = header.recipient.removeprefix("functions.")
+        prose = output.reasoning if header.channel == "analysis" and self._reasons else output.text
+        if tools and name and (name in tools or name != header.recipient):
+            prose = output.text
+            yield from reader.space()
+            if (yield from reader.sees("{")):
+                output.start_call(name)
+                yield from self._calls.literal_arguments(HARMONY)
+            elif (closed := (yield from reader.sees(*_ENDS))) or not (yield from reader.peek()):
+                output.start_call(name)
+                output.arguments("{}")
+                output.end_call(bool(closed) or not reader.cut_short)
+        if (yield from reader.until(_ENDS + _STARTS, prose.write)):
+            if (yield from reader.take(*_ENDS)):
+                output.text.marker()
+            output.reasoning.marker()
+        if prose is output.reasoning:
+            output.reasoning_spans.append((start, reader.offset))

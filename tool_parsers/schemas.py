@@ -1,0 +1,89 @@
+"""What a tool's JSON schema says about its parameters. The schema is the client's, so it may be anything."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+Schema = Mapping[str, Any]
+
+MAX_BRANCHES = 256  # subschemas looked at to answer one question
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_SYNONYMS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
+_IMPLIED = {"properties": "object", "items": "array", "pattern": "string", "maxLength": "string"}
+
+
+def resolve(root: Any, reference: Any) -> Any:
+    """What a `$ref` points at within its own schema, or None. Nothing is ever fetched."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        if not isinstance(node, Mapping):
+            return None
+        node = node.get(step.replace("~1", "/").replace("~0", "~"))
+    return node
+
+
+def branches(
+    schema: Any, root: Any, through: tuple[str, ...] = ("anyOf", "oneOf", "allOf")
+) -> Iterator[Schema]:
+    """The schema, and each one that it refers to or combines."""
+    queue = [schema]
+    seen = set()
+    for node in queue:
+        if not isinstance(node, Mapping) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        if "$ref" in node:
+            queue.append(resolve(root, node["$ref"]))
+        for keyword in through:
+            queue += listed(node.get(keyword))[:MAX_BRANCHES]
+        del queue[MAX_BRANCHES:]
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def choices(node: Schema) -> list[Any]:
+    return [node["const"]] if "const" in node else listed(node.get("enum"))
+
+
+def types(schema: Any, root: Any) -> frozenset[str]:
+    """The types that a value may have. Empty when the schema does not say."""
+    found: set[str] = set()
+    for node in branches(schema, root):
+        declared = node.get("type")
+        names = [name for name in listed(declared) or [declared] if isinstance(name, str)]
+        found.update(_SYNONYMS.get(name.lower(), name.lower()) for name in names)
+        if not names:
+            found.update(_TYPE_OF.get(type(value), "null") for value in choices(node))
+            found.update(name for keyword, name in _IMPLIED.items() if keyword in node)
+        if names and node.get("nullable") is True:
+            found.add("null")
+    return frozenset(found.intersection(TYPES))
+
+
+def properties(schema: Any, root: Any) -> dict[str, Any]:
+    """Each listed parameter's schema. One that several branches list may follow any of them."""
+    found: dict[str, list[Any]] = {}
+    for node in branches(schema, root):
+        if isinstance(members := node.get("properties"), Mapping):
+            for key, member in members.items():
+                found.setdefault(key, []).append(member)
+    return {key: options[0] if len(options) == 1 else {"anyOf": options} for key, options in found.items()}
+
+
+def required(schema: Any, root: Any) -> set[str]:
+    nodes = branches(schema, root, through=("allOf",))
+    return {key for node in nodes for key in listed(node.get("required")) if isinstance(key, str)}
+
+
+def unlisted(schema: Any, root: Any) -> Any:
+    """The schema of parameters that are not listed: None when nothing is said, False when there are none."""
+    nodes = branches(schema, root)
+    return next((node["additionalProperties"] for node in nodes if "additionalProperties" in node), None)

@@ -1,0 +1,125 @@
+"""How one model writes calls and reasoning, found from its chat template and vocabulary."""
+
+import json
+import secrets
+import string
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tool_parsers.formats import ALIASES, FAMILIES, HERMES, SIGNS, Family, Format, Slot, Thinking
+from tool_parsers.literals import whole_value
+from tool_parsers.tools import Tool
+from tool_parsers.writing import to_json, write_calls
+
+_REASONING_MODES = ("auto", "think", "none")
+
+
+@dataclass(frozen=True)
+class Syntax:
+    name: str
+    family: Family  # every form that is read
+    form: Format  # the one that is asked for and enforced
+    thinking: Thinking | None
+    native: bool = True  # False when the template has no tool support, and hermes stands in
+    # False when only the vocabulary hints at reasoning: it is split off, but a grammar leaves no room for it.
+    expects_reasoning: bool = True
+
+    def __str__(self) -> str:
+        calls = f"{self.name} tool calls" + ("" if self.native else " (the template has none of its own)")
+        if self.thinking is None:
+            return f"{calls}, no reasoning"
+        return f"{calls}, reasoning between {self.thinking.open} and {self.thinking.close}"
+
+    @property
+    def reasons(self) -> bool:
+        return self.thinking is not None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every marker of calls and of reasoning."""
+        found = [marker for form in self.family.forms for marker in form.markers]
+        if self.thinking and not self.family.channels:
+            found += (self.thinking.open, self.thinking.close)
+        return tuple(dict.fromkeys((*found, *self.family.tokens)))
+
+    def opened_reasoning(self, prompt_tail: str) -> bool:
+        return self.thinking is not None and prompt_tail.rstrip().endswith(self.thinking.open)
+
+    def call_id(self, name: str, number: int) -> str:
+        """A fresh id that the family's template accepts. `number` counts calls over the conversation."""
+        if Slot.NUMBERED_NAME in self.form.head:
+            return f"functions.{name}:{number}"
+        if self.name == "mistral":
+            return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        return f"call_{secrets.token_hex(12)}"
+
+    def describe_tools(self, tools: Sequence[Tool]) -> str:
+        """System-prompt text that lists the tools and asks for this format."""
+        listing = "\n".join(to_json({"type": "function", "function": _definition(tool)}) for tool in tools)
+        example = write_calls(self.form, [("function_name", {"parameter_name": "value"})])
+        return (
+            "# Tools\n\nYou can call the functions below. Each has a JSON schema for its arguments.\n"
+            f"<tools>\n{listing}\n</tools>\n\n"
+            f"To call a function, write exactly this form, with its name and your arguments:\n{example}\n\n"
+            "Then stop: the result comes in the next message. If no function is needed, answer directly."
+        )
+
+    def write_call(self, name: str, arguments_json: str) -> str:
+        """A past call as the model would write it. Arguments that are no object are kept under one key."""
+        text = whole_value(arguments_json.strip() or "{}") or ""
+        arguments = json.loads(text) if text.startswith("{") else {"arguments": arguments_json}
+        return write_calls(self.form, [(name, arguments)])
+
+
+def _definition(tool: Tool) -> dict[str, object]:
+    described = {"description": tool.description} if tool.description else {}
+    parameters = dict(tool.parameters or {"type": "object", "properties": {}})
+    return {"name": tool.name, **described, "parameters": parameters}
+
+
+def choose_syntax(
+    template: str | None, vocabulary: Collection[str], tool_format: str = "auto", reasoning: str = "auto"
+) -> Syntax:
+    """`vocabulary` is the texts of the added and special tokens."""
+    if reasoning not in _REASONING_MODES:
+        raise ValueError(
+            f"Unknown reasoning parser {reasoning!r}. Choose from: {', '.join(_REASONING_MODES)}."
+        )
+    template = template or ""
+    chosen = _detect(template, vocabulary) if tool_format == "auto" else _named(tool_format, template)
+    name, form = chosen or ("hermes", HERMES)
+    family = FAMILIES[name]
+    candidates = (family.thinking, FAMILIES["hermes"].thinking)
+    in_template = [thinking for thinking in candidates if thinking.close in template]
+    in_vocabulary = [thinking for thinking in candidates if thinking.close in vocabulary]
+    # Channels belong to the format, so they need no other sign.
+    built_in = [family.thinking] if family.channels or family.thinking.anywhere else []
+    if reasoning == "none":
+        expected, hinted = [], []
+    elif reasoning == "think":
+        expected, hinted = built_in + in_template + in_vocabulary + [candidates[1]], []
+    else:
+        expected, hinted = built_in + in_template, in_vocabulary
+    return Syntax(name, family, form, next(iter(expected + hinted), None), chosen is not None, bool(expected))
+
+
+def _shown(template: str) -> list[tuple[str, Format]]:
+    return [(name, form) for name, form, signs in SIGNS if all(sign in template for sign in signs)]
+
+
+def _detect(template: str, vocabulary: Collection[str]) -> tuple[str, Format] | None:
+    """The template decides. One that prints calls but builds its markers from parts leaves it to the tokens."""
+    shown = _shown(template)
+    if not shown and "tool_calls" in template:
+        shown = _shown("\n".join(vocabulary))
+    return next(iter(shown), None)
+
+
+def _named(tool_format: str, template: str) -> tuple[str, Format]:
+    if tool_format in ALIASES:
+        return ALIASES[tool_format]
+    if tool_format not in FAMILIES:
+        names = ", ".join(("auto", *FAMILIES, *ALIASES))
+        raise ValueError(f"Unknown tool call parser {tool_format!r}. Choose from: {names}.")
+    default = (tool_format, FAMILIES[tool_format].forms[0])
+    return next((shown for shown in _shown(template) if shown[0] == tool_format), default)
