@@ -1,0 +1,68 @@
+"""The batched path for other full-attention models: transformers' forward pass, with our attention in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from engine.embedded.attention import Batch, CacheShape
+from engine.embedded.linear import PackedLinear
+from engine.embedded.lora import Adapters
+from engine.embedded.sequence import Chunk
+
+_ATTENTION = "embedded_engine"
+
+
+def _attention(
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    packed_batch: Batch,
+    scaling: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    keys_values = torch.cat((keys[0], values[0])).transpose(0, 1)
+    output = packed_batch.attend(module.layer_idx, queries[0].transpose(0, 1), keys_values, scaling)
+    return output.contiguous()[None], None
+
+
+class PackedRunner:
+    batched = True
+    splits_prompts = True
+
+    def __init__(self, model: Any, shape: CacheShape, adapters: Adapters) -> None:
+        AttentionInterface.register(_ATTENTION, _attention)
+        model.config._attn_implementation = _ATTENTION
+        self._model, self._shape, self._adapters = model, shape, adapters
+        self._cache: list[Tensor] = []
+        for parent in [module for module in model.modules() if type(module) is not torch.nn.Linear]:
+            for name, child in parent.named_children():
+                if type(child) is torch.nn.Linear:
+                    setattr(parent, name, packed := PackedLinear(child))
+                    if child in adapters.updates:
+                        adapters.updates[packed] = adapters.updates.pop(child)
+        adapters.hook()
+
+    def reserve(self, blocks: int) -> None:
+        self._cache = self._shape.allocate(blocks)
+
+    def run(self, chunks: list[Chunk]) -> list[Iterable[Tensor]]:
+        batch = Batch(chunks, self._cache)
+        self._adapters.select(chunks)
+        logits = self._model(
+            input_ids=batch.tokens[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            logits_to_keep=batch.wanted,
+            packed_batch=batch,
+        ).logits[0]
+        return [
+            [rows] if len(rows) else [] for rows in logits.float().cpu().split([c.wanted for c in chunks])
+        ]
