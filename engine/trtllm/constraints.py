@@ -1,0 +1,60 @@
+"""Checking a constraint before the engine sees it.
+
+The engine compiles grammars inside its step, where a bad one may fail every running request.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from importlib import import_module
+
+from engine.errors import RequestRejected
+from engine.protocol import Constraint
+
+MAX_CHARACTERS = 1 << 20
+REMEMBERED = 64  # good constraints, since an agent sends the same ones at every turn
+
+_XGRAMMAR_READERS = {
+    "json_schema": "from_json_schema",
+    "regex": "from_regex",
+    "grammar": "from_ebnf",
+    "structural_tag": "from_structural_tag",
+}
+_LOG_PREFIX = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")  # xgrammar's time and source line
+
+
+class ConstraintChecker:
+    def __init__(self, backend: str | None) -> None:
+        self._parse = _parse_with_llguidance if backend == "llguidance" else _parse_with_xgrammar
+        self._good: dict[Constraint, None] = {}  # least recently used first
+
+    async def check(self, constraint: Constraint) -> None:
+        """Raises `RequestRejected` for one that the engine's own library cannot read."""
+        if len(constraint.source) > MAX_CHARACTERS:
+            raise RequestRejected(f"The {constraint.kind} is longer than {MAX_CHARACTERS} characters.")
+        if constraint not in self._good:
+            try:
+                await asyncio.to_thread(self._parse, constraint)
+            except (RuntimeError, ValueError, TypeError) as error:
+                reason = " ".join(_LOG_PREFIX.sub("", str(error)).split())[:300]
+                raise RequestRejected(f"The {constraint.kind} cannot be enforced: {reason}") from error
+        self._good.pop(constraint, None)
+        self._good[constraint] = None
+        if len(self._good) > REMEMBERED:
+            del self._good[next(iter(self._good))]
+
+
+def _parse_with_xgrammar(constraint: Constraint) -> None:
+    getattr(import_module("xgrammar").Grammar, _XGRAMMAR_READERS[constraint.kind])(constraint.source)
+
+
+def _parse_with_llguidance(constraint: Constraint) -> None:
+    matcher = import_module("llguidance").LLMatcher
+    if constraint.kind == "regex":
+        grammar = matcher.grammar_from_regex(constraint.source)
+    else:
+        grammar = matcher.grammar_from_json_schema(json.loads(constraint.source))
+    if problem := matcher.validate_grammar(grammar):
+        raise ValueError(problem)

@@ -1,0 +1,64 @@
+"""The installed TensorRT-LLM: the one place that imports it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from packaging.version import Version
+
+from engine.errors import StartupError
+
+OLDEST = Version("1.2.0rc1")
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    version: Version
+    api: Any  # the module `tensorrt_llm.llmapi`
+    sampling_fields: frozenset[str]
+
+    def llm_class(self, prebuilt: bool) -> Any:
+        if not prebuilt:
+            return self.api.LLM
+        try:
+            return import_module("tensorrt_llm._tensorrt_engine").LLM
+        except (ImportError, AttributeError) as error:
+            raise StartupError(
+                f"The model is a prebuilt TensorRT engine, which TensorRT-LLM {self.version} cannot load. "
+                "Serve the Hugging Face checkpoint that it was built from, or use TensorRT-LLM 1.2."
+            ) from error
+
+    def read_options(self, options: dict[str, Any], path: str) -> dict[str, Any]:
+        """`options` plus those in a YAML file, whose blocks become the library's config objects."""
+        merge = import_module("tensorrt_llm.llmapi.llm_utils").update_llm_args_with_extra_options
+        return dict(merge(options, path))
+
+
+def require_installed() -> None:
+    if find_spec("tensorrt_llm") is None:
+        raise StartupError(
+            "TensorRT-LLM is not installed. Use the project's Dockerfile (see docs/tensorrt-llm.md), "
+            "or choose --engine embedded."
+        )
+
+
+def import_library() -> Library:
+    """Slow: this loads torch and starts MPI."""
+    os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")  # newer releases report to NVIDIA otherwise
+    try:
+        package = import_module("tensorrt_llm")
+        api = import_module("tensorrt_llm.llmapi")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise StartupError(
+            f"TensorRT-LLM is installed but does not import ({' '.join(str(error).split())}). "
+            "It needs an NVIDIA driver, CUDA and MPI: see docs/tensorrt-llm.md."
+        ) from error
+    version = Version(package.__version__)
+    if version < OLDEST:
+        raise StartupError(f"TensorRT-LLM {version} is too old. Install 1.2 or later.")
+    return Library(version, api, frozenset(field.name for field in dataclasses.fields(api.SamplingParams)))
