@@ -24,6 +24,10 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NOWHERE = Entry(None, "The settings")
 
 
+class NoModelError(StartupError):
+    """Nothing names a model."""
+
+
 def assemble(given: Mapping[str, Entry], environ: Mapping[str, str], spare: str | None = None) -> Settings:
     """`given` is by setting name. `spare` names a list whose last item is MODEL, if nothing else is."""
     entries = dict(given)
@@ -57,7 +61,7 @@ def with_spare_as_model(entries: dict[str, Entry], spare: str | None) -> dict[st
 
 def build_model(entries: Mapping[str, Entry]) -> ModelSettings:
     if "model" not in entries:
-        raise StartupError("Name a MODEL: a Hugging Face id or a folder.")
+        raise NoModelError("Name a MODEL: a Hugging Face id or a folder.")
     model: ModelSettings = build(ModelSettings, entries, entries["model"])
     for name, setting in definitions(ModelSettings).items():
         if setting.option and setting.option.path:
@@ -101,11 +105,11 @@ def _models(entries: Mapping[str, Entry]) -> tuple[ModelSettings, ...]:
     if "model" in entries:
         if listed:
             raise entries["model"].mistake(
-                "cannot be given beside `models:` or --model-repository. Add it to `models:` in the config file."
+                "cannot be given beside `models:` or --model-repository. Add it to `models:`."
             )
         listed = [{}]
     if not listed:
-        raise StartupError(
+        raise NoModelError(
             "Name a MODEL (a Hugging Face id or a folder), a --config file with `models:`, "
             "or a --model-repository."
         )
