@@ -17,8 +17,8 @@ from tool_parsers.tools import Tool
 
 NAME = re.compile(r"""[^\s<>\[\]{}()"'`,;=]*""")
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_ENVELOPE_KEYS = ("name", *_ARGUMENT_KEYS, "id", "type")
-_ENVELOPE_KEY_SPELLINGS = tuple(f"{quote}{key}{quote}" for quote in "\"'" for key in _ENVELOPE_KEYS)
+ENVELOPE_KEYS = ("name", *_ARGUMENT_KEYS, "id", "type")
+_ENVELOPE_KEY_SPELLINGS = tuple(f"{quote}{key}{quote}" for quote in "\"'" for key in ENVELOPE_KEYS)
 
 
 @dataclass(slots=True)
@@ -163,7 +163,7 @@ class CallReader:
         reader, output = self._reader, self._output
         if not (yield from reader.take("{")):
             return
-        for _ in _ENVELOPE_KEYS:
+        for _ in ENVELOPE_KEYS:
             yield from reader.space()
             key = (yield from reader.take(*_ENVELOPE_KEY_SPELLINGS))[1:-1]
             if not key:

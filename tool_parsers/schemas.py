@@ -7,6 +7,8 @@ from urllib.parse import unquote
 Schema = Mapping[str, Any]
 
 MAX_BRANCHES = 256  # subschemas looked at to answer one question
+MAX_DEPTH = 96
+_DEFINITIONS = ("$defs", "definitions", "$id")
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _SYNONYMS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array"}
@@ -53,6 +55,11 @@ def choices(node: Schema) -> list[Any]:
     return [node["const"]] if "const" in node else listed(node.get("enum"))
 
 
+def fits(value: Any, kind: str) -> bool:
+    own = _TYPE_OF.get(type(value), "null")
+    return own == kind or (own, kind) == ("integer", "number")
+
+
 def types(schema: Any, root: Any) -> frozenset[str]:
     """The types that a value may have. Empty when the schema does not say."""
     found: set[str] = set()
@@ -87,3 +94,43 @@ def unlisted(schema: Any, root: Any) -> Any:
     """The schema of parameters that are not listed: None when nothing is said, False when there are none."""
     nodes = branches(schema, root)
     return next((node["additionalProperties"] for node in nodes if "additionalProperties" in node), None)
+
+
+def alternatives(schema: Any, root: Any) -> list[tuple[str, Schema]]:
+    """Each type that a value may have, with the schema that then describes it. Empty when it may be anything."""
+    found: list[tuple[str, Schema]] = []
+    for node in branches(schema, root):
+        if "$ref" in node or any(listed(node.get(keyword)) for keyword in ("anyOf", "oneOf", "allOf")):
+            continue
+        own = types(node, root)
+        found += [(name, {**node, "type": name}) for name in TYPES if name in own]
+    return found or [(name, {"type": name}) for name in sorted(types(schema, root))]
+
+
+def standalone(schema: Schema, root: Any) -> dict[str, Any]:
+    """A copy of a part of `root` that carries everything it refers to."""
+    references: list[str] = []
+
+    def copy(node: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            return {} if isinstance(node, Mapping) else [] if isinstance(node, list) else node
+        if isinstance(node, list):
+            return [copy(item, depth + 1) for item in node]
+        if not isinstance(node, Mapping):
+            return node
+        result = {
+            key: copy(value, depth + 1) for key, value in node.items() if depth or key not in _DEFINITIONS
+        }
+        if isinstance(reference := node.get("$ref"), str):
+            del result["$ref"]
+            if reference not in references and len(references) < MAX_BRANCHES:
+                references.append(reference)
+            if reference in references:
+                result["$ref"] = f"#/$defs/d{references.index(reference)}"
+        return result
+
+    result: dict[str, Any] = copy(schema, 0)
+    for number, reference in enumerate(references):  # grows as definitions refer to others
+        target = resolve(root, reference)
+        result.setdefault("$defs", {})[f"d{number}"] = copy(target, 0) if isinstance(target, Mapping) else {}
+    return result
