@@ -36,7 +36,7 @@ class CacheShape:
 
 @dataclass(frozen=True, slots=True)
 class _Group:
-    """Query rows that share one attention call: a piece of one prompt, or one token each of many sequences."""
+    """Rows that share one attention call: a piece of one prompt, or one token each of many sequences."""
 
     rows: slice | Tensor
     slots: slice | Tensor  # a slice is read in place

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import threading
 from collections import deque
@@ -166,6 +167,7 @@ class EmbeddedEngine:
             self._call_on_loop(partial(self._end, self._ended))
         self._worker = None
         self._arrivals.clear()
+        gc.collect()  # a model and its hooks refer to each other
         return_freed_memory()
 
     def _serve(self, worker: Worker) -> None:

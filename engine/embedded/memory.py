@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-# For cgroups v2 and v1: where the tree is mounted, the limit, the use, and the part of it that can be dropped.
+# For cgroups v2 and v1: where the tree is mounted, the limit, the use, and its droppable parts.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
@@ -49,8 +48,7 @@ def cgroup_room(root: Path) -> Iterator[int]:
 
 
 def return_freed_memory() -> None:
-    """Hand to the system what Python, torch and glibc would otherwise keep for themselves."""
-    gc.collect()
+    """Hand to the system what torch and glibc would otherwise keep for themselves."""
     torch.cuda.empty_cache()
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)

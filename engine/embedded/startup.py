@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from typing import Any, get_args
 
@@ -97,6 +98,7 @@ def _checked_runner(config: EngineConfig) -> tuple[Runner, CacheShape, int]:
             del runner
         log.warning("The batched path does not reproduce this model, so it takes the slower plain path")
         del model, adapters
+        gc.collect()
         return_freed_memory()
         model = load_model(config)
     adapters = Adapters(config.adapters, model)

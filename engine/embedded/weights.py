@@ -38,8 +38,8 @@ def load_model(config: EngineConfig) -> Any:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):  # which transformers fills with random numbers
         raise StartupError(
-            f"{folder} lacks {len(missing)} of the weights of a {type(model).__name__}, such as {missing[0]}. "
-            "Give a complete text-generation model."
+            f"{folder} lacks {len(missing)} of the weights of a {type(model).__name__}, "
+            f"such as {missing[0]}. Give a complete text-generation model."
         )
     return model.to(device).eval().requires_grad_(False)
 
@@ -83,6 +83,6 @@ def _check_room(folder: Path, dtype: torch.dtype, device: torch.device) -> None:
     if needed > (free := free_bytes(device)):
         advice = "--dtype bfloat16 or a smaller model" if dtype == torch.float32 else "a smaller model"
         raise StartupError(
-            f"Loading the model takes {in_words(needed)} of memory on {device}, and {in_words(free)} is free. "
-            f"Free some, or use {advice}."
+            f"Loading the model takes {in_words(needed)} of memory on {device}, "
+            f"and {in_words(free)} is free. Free some, or use {advice}."
         )
