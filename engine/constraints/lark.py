@@ -18,8 +18,11 @@ from llguidance import regex_to_lark
 from engine.constraints.regex import rust_regex
 from engine.errors import RequestRejected
 
-MAX_DEFINITIONS = 50_000
-MAX_LEXEME_DEPTH = 400  # llguidance recurses on the native stack, where an overflow ends the process
+MAX_EFFORT = 10_000_000  # characters written, counting 100 more for each definition
+# llguidance recurses on the native stack, where an overflow ends the process.
+MAX_RULE_DEPTH = 2_000
+MAX_LEXEME_DEPTH = 400
+MAX_LEXEME_LENGTH = 5_000  # pieces in a row, which llguidance joins in quadratic time
 MAX_LEXEME_SIZE = 2_000_000  # characters, with every name written out
 MAX_PATHS = 8  # past this many ways into a part, lexemes break before it so that the grammar stays linear
 
@@ -28,6 +31,7 @@ MAX_PATHS = 8  # past this many ways into a part, lexemes break before it so tha
 class Lexeme:
     text: str
     size: int = 1
+    length: int = 1
     depth: int = 0
 
 
@@ -58,7 +62,8 @@ class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
-        self._reserved = 0
+        self._depths: dict[str, int] = {}
+        self._reserved = self._effort = self._deepest_path = 0
         self.literals: list[str] = []  # every fixed string, which is where markers are found
 
     def literal(self, text: str) -> Lexeme:
@@ -66,7 +71,8 @@ class Lark:
         return Lexeme(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f"), len(text))
 
     def regex(self, pattern: str) -> Lexeme:
-        return Lexeme(f"/{regex_to_lark(rust_regex(pattern), 'dws')}/", len(pattern)) if pattern else EMPTY
+        text = f"/{regex_to_lark(rust_regex(pattern), 'dws')}/"
+        return Lexeme(text, len(pattern), 1 + sum(map(pattern.count, "?*{"))) if pattern else EMPTY
 
     def text_without(self, excluded: Iterable[str]) -> Lexeme:
         options = [self.literal(text) for text in excluded if text]
@@ -94,7 +100,8 @@ class Lark:
         times = "*" if (least, most) == (0, None) else f"{{{least},{most or ''}}}"
         if isinstance(part, Lexeme):
             return self._lexeme(f"({part.text}){times}", [part])
-        return self._rule(self._close(self._extend({"": EMPTY}, part)).name + times)
+        once = self._close(self._extend({"": EMPTY}, part)).name
+        return self._rule(once + times, [once])
 
     def reserve(self) -> Rule:
         """A rule that can be used before `define` gives its body."""
@@ -102,7 +109,11 @@ class Lark:
         return Rule(f"named{self._reserved}")
 
     def define(self, rule: Rule, part: Part) -> None:
-        self._lines.append(f"{rule.name}: {self._close(self._extend({'': EMPTY}, part)).name}")
+        body = self._close(self._extend({"": EMPTY}, part)).name
+        if not isinstance(part, Lexeme):
+            self._deepest_path += 1 + self._depths[body]  # one path may pass through every reserved rule
+            _limit(self._deepest_path <= MAX_RULE_DEPTH)
+        self._lines.append(f"{rule.name}: {body}")
 
     def finish(self, start: Part) -> str:
         self.define(Rule("start"), start)
@@ -112,7 +123,8 @@ class Lark:
         if isinstance(part, Lexeme):
             return {before: self._fuse([growing, part]) for before, growing in paths.items()}
         if isinstance(part, Rule):
-            return {self._rule(f"{self._close(paths).name} {part.name}").name: EMPTY}
+            names = [self._close(paths).name, part.name]
+            return {self._rule(" ".join(names), names).name: EMPTY}
         if isinstance(part, Chain):
             for link in part.parts:
                 paths = self._extend(paths, link)
@@ -129,29 +141,37 @@ class Lark:
         ways = (
             before if before and last == EMPTY else f"{before} {last.text}" for before, last in paths.items()
         )
-        return self._rule(" | ".join(ways))
+        return self._rule(" | ".join(ways), paths)
 
     def _fuse(self, parts: Sequence[Lexeme]) -> Lexeme:
         parts = [part for part in parts if part.text != EMPTY.text] or [EMPTY]
-        return parts[0] if len(parts) == 1 else self._lexeme(" ".join(part.text for part in parts), parts)
+        body = " ".join(part.text for part in parts)
+        return parts[0] if len(parts) == 1 else self._lexeme(body, parts, sum(part.length for part in parts))
 
     def _either(self, parts: Sequence[Lexeme]) -> Lexeme:
-        return parts[0] if len(parts) == 1 else self._lexeme(" | ".join(part.text for part in parts), parts)
+        body = " | ".join(part.text for part in parts)
+        return parts[0] if len(parts) == 1 else self._lexeme(body, parts, max(part.length for part in parts))
 
-    def _lexeme(self, body: str, parts: Sequence[Lexeme]) -> Lexeme:
+    def _lexeme(self, body: str, parts: Sequence[Lexeme], length: int = 1) -> Lexeme:
         size, depth = 1 + sum(part.size for part in parts), 1 + max(part.depth for part in parts)
-        if size > MAX_LEXEME_SIZE or depth > MAX_LEXEME_DEPTH:
-            raise RequestRejected("The grammar is too complex.")
-        return Lexeme(self._name("T", body), size, depth)
+        _limit(size <= MAX_LEXEME_SIZE and depth <= MAX_LEXEME_DEPTH and length <= MAX_LEXEME_LENGTH)
+        return Lexeme(self._name("T", body), size, length, depth)
 
-    def _rule(self, body: str) -> Rule:
-        return Rule(self._name("r", body))
+    def _rule(self, body: str, uses: Iterable[str] = ()) -> Rule:
+        name = self._name("r", body)
+        self._depths[name] = 1 + max((self._depths.get(used, 0) for used in uses), default=0)
+        return Rule(name)
 
     def _name(self, prefix: str, body: str) -> str:
+        self._effort += 100 + len(body)
+        _limit(self._effort <= MAX_EFFORT)
         key = prefix + body
         if key not in self._names:
-            if len(self._names) >= MAX_DEFINITIONS:
-                raise RequestRejected("The grammar is too complex.")
             self._names[key] = f"{prefix}{len(self._names)}"
             self._lines.append(f"{self._names[key]}: {body}")
         return self._names[key]
+
+
+def _limit(within: bool) -> None:
+    if not within:
+        raise RequestRejected("The grammar is too complex.")

@@ -14,7 +14,7 @@ from engine.constraints.structural_tag import read_structural_tag
 from engine.errors import RequestRejected
 from engine.protocol import Constraint
 
-MAX_SOURCE_LENGTH = 2_000_000
+MAX_SOURCE_LENGTH = 1_000_000
 
 _NAMES = {"json_schema": "JSON schema", "structural_tag": "structural tag"}
 
@@ -26,11 +26,13 @@ def build_matcher(constraint: Constraint, tokenizer: LLTokenizer) -> tuple[LLMat
         raise RequestRejected(f"The {name} is longer than {MAX_SOURCE_LENGTH} characters.")
     lark = Lark()
     try:
-        matcher = LLMatcher(tokenizer, lark.finish(_read(constraint, lark)), log_level=0)
+        grammar = lark.finish(_read(constraint, lark))
+        grammar.encode()  # half a surrogate pair fails here
     except RecursionError:
         raise RequestRejected(f"The {name} nests too deeply.") from None
     except ValueError as error:  # not JSON, or not Unicode
         raise RequestRejected(f"The {name} is not valid: {str(error)[:200]}.") from None
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
     if not matcher.is_error():
         matcher.compute_bitmask()  # which finds a language with nothing in it
     if matcher.is_error():
@@ -41,9 +43,15 @@ def build_matcher(constraint: Constraint, tokenizer: LLTokenizer) -> tuple[LLMat
 def failure(matcher: LLMatcher) -> str:
     """The reason alone: llguidance adds places in the generated grammar, which no client has seen."""
     message = matcher.get_error()
+    if message.startswith("NoExtension"):
+        return "it allows no output"
+    if "coerce_one_of" in message:
+        return "the options of 'oneOf' may overlap; use 'anyOf'"
     reason = re.search(r"^error: (.*)", message, re.MULTILINE)
     line = reason[1] if reason else message.partition("\n")[0]
-    return re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", line)[:200].rstrip(".: ")
+    return re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: |json-schema:\S*", "", line)[:200].rstrip(
+        ".: "
+    )
 
 
 def _read(constraint: Constraint, lark: Lark) -> Part:

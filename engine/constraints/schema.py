@@ -6,28 +6,27 @@ References are resolved here, by reading the schema, so llguidance never sees an
 from __future__ import annotations
 
 import json
-from functools import cache
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
-from engine.constraints.regex import rust_regex
+from engine.constraints.narrowing import MAX_ITEMS, Schema, narrow
 from engine.errors import RequestRejected
 
 MAX_DEPTH = 128  # subschemas inside one another, followed through references
 MAX_SUBSCHEMAS = 20_000
 MAX_REFERENCES = 1_000
-MAX_COUNT = 10_000  # of items or properties, each of which costs a grammar rule
+MAX_KEYS = 1_000  # in one object, which llguidance compiles in quadratic time
+MAX_TOTALS = {"properties": 5_000, "required": 5_000, "allOf": 100}  # entries in the whole schema
 
 SHAPE = frozenset(
     {"type", "enum", "const", "required", "properties", "additionalProperties", "$ref", "anyOf", "allOf"}
     | {"items", "prefixItems", "additionalItems"}
 )
-COUNTS = frozenset({"minItems", "maxItems", "minProperties", "maxProperties"})
 ENFORCED = (
     SHAPE
-    | COUNTS
+    | {"minItems", "maxItems", "minProperties", "maxProperties"}
     | {"oneOf", "patternProperties", "pattern", "format", "minLength", "maxLength", "multipleOf"}
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 )
@@ -36,12 +35,11 @@ UNENFORCEABLE = frozenset(
     | {"dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"}
 )
 
-Schema = dict[str, Any]
-
 
 def enforceable_schema(schema: object) -> Schema:
     """What to give llguidance. Raises `RequestRejected`, naming any keyword that cannot be enforced."""
-    return _Rewriter(schema, ENFORCED, relaxed=False).for_llguidance()
+    rewriter = _Rewriter(schema, ENFORCED, relaxed=False)
+    return narrow(rewriter.rewrite(), rewriter.written)
 
 
 def relax_schema(schema: Schema) -> Schema:
@@ -60,27 +58,19 @@ class _Rewriter:
         self._relaxed = relaxed
         self._names: dict[str, str] = {}  # reference -> its name in `_definitions`
         self._definitions: Schema = {}
-        self._written: list[Schema] = []
+        self.written: list[Schema] = []
+        self._totals = dict.fromkeys(MAX_TOTALS, 0)
         self._visited = 0
 
     def rewrite(self) -> Schema:
         root = self._schema(self._root, "#", 0)
         if root is False:
             raise RequestRejected("The JSON schema allows no value.")
-        return ({} if root is True else root) | ({"$defs": self._definitions} if self._definitions else {})
-
-    def for_llguidance(self) -> Schema:
-        root = self.rewrite()
-        schemas = [root, *self._written]
-        # As in xgrammar, no key is generated that the schema does not list. Where several schemas describe
-        # one object, none of them has the whole list.
-        close = not any(map(_intersects, schemas))
-        for schema in schemas:
-            if close and _lists_every_key(schema):
-                schema["additionalProperties"] = False
-            if isinstance(schema.get("pattern"), str):
-                schema["pattern"] = rust_regex(schema["pattern"])
-        return root | {"x-guidance": _spacing()}
+        if root is True:
+            return {}
+        if self._definitions:
+            root["$defs"] = self._definitions
+        return root
 
     def _schema(self, schema: object, path: str, depth: int) -> Schema | bool:
         self._visited += 1
@@ -98,7 +88,9 @@ class _Rewriter:
                 result[keyword] = self._value(keyword, value, f"{path}/{keyword}", depth + 1)
         if self._relaxed and "patternProperties" in schema and "patternProperties" not in result:
             result.pop("additionalProperties", None)  # which would now forbid the keys that matched
-        self._written.append(result)
+        if result.keys() == {"allOf"} and isinstance(only := result["allOf"], list) and len(only) == 1:
+            return cast("Schema | bool", only[0])  # how older generators put a description beside a `$ref`
+        self.written.append(result)
         return result
 
     def _keeps(self, keyword: str, value: Any, path: str) -> bool:
@@ -108,8 +100,8 @@ class _Rewriter:
             return keyword in self._kept and _compiles({"type": "string", "pattern": value})
         if keyword == "$ref" and not (isinstance(value, str) and value[:2] in ("#", "#/")):
             problem = "must point into the same schema, as '#/$defs/name' does"
-        elif keyword in COUNTS and isinstance(value, int | float) and value > MAX_COUNT:
-            problem = f"is over {MAX_COUNT}"
+        elif keyword == "minItems" and isinstance(value, int | float) and value > MAX_ITEMS:
+            problem = f"is over {MAX_ITEMS}"
         elif keyword in UNENFORCEABLE and not _says_nothing(keyword, value):
             problem = "cannot be enforced"
         else:
@@ -119,6 +111,12 @@ class _Rewriter:
         raise RequestRejected(f"The JSON schema's '{keyword}' at {path[-100:]} {problem}.")
 
     def _value(self, keyword: str, value: Any, path: str, depth: int) -> Any:
+        if keyword in MAX_TOTALS and isinstance(value, dict | list) and len(value) > 1:
+            self._totals[keyword] += len(value)
+            if len(value) > MAX_KEYS or self._totals[keyword] > MAX_TOTALS[keyword]:
+                raise RequestRejected(
+                    f"The JSON schema is too large: it has too many entries in '{keyword}'."
+                )
         if keyword == "$ref":
             return self._reference(value, depth)
         if keyword in ("properties", "patternProperties") and isinstance(value, dict):
@@ -152,36 +150,6 @@ def _says_nothing(keyword: str, value: object) -> bool:
     if keyword == "propertyNames" and value == {"type": "string"}:
         return True
     return keyword not in ("not", "if", "contains") and value in (True, {})
-
-
-def _intersects(schema: Schema) -> bool:
-    sources = sum(keyword in schema for keyword in ("anyOf", "oneOf", "allOf", "$ref"))
-    sources += any(keyword in schema for keyword in ("properties", "required", "items"))
-    return sources > 1 or (isinstance(schema.get("allOf"), list) and len(schema["allOf"]) > 1)
-
-
-def _lists_every_key(schema: Schema) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
-    return (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in properties for key in required)
-        and not schema.keys() & {"additionalProperties", "patternProperties", "minProperties"}
-    )
-
-
-@cache
-def _spacing() -> Schema:
-    """At most one space after a comma or colon, and no other whitespace, so that a model cannot ramble.
-
-    Old llguidance lets a `whitespace_pattern` repeat without bound, and reads separators as plain text.
-    """
-    optional = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    grammar = f"start: %json {json.dumps({'type': 'array', 'x-guidance': optional})}"
-    reads_regex = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0).consume_tokens(
-        list(b"[1,2]")
-    )
-    return optional if reads_regex else optional | {"item_separator": ", ", "key_separator": ": "}
 
 
 def _compiles(schema: Schema) -> bool:
