@@ -73,14 +73,20 @@ def _choices(kind: str, schema: Schema) -> list[Any]:
     return [value for value in schemas.choices(schema) if schemas.fits(value, kind)]
 
 
+def _length(schema: Schema) -> str:
+    """A short string's bounds as a regex count, or ""."""
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    short = type(least) is int and type(most) is int and 0 <= least <= most and 0 < most <= MAX_BOUNDED_TEXT
+    return f"{{{least},{most}}}" if short else ""
+
+
 def _raw_string(
     begin: str, schema: Schema, end: str, pad: str = "", excludes: tuple[str, ...] = ()
 ) -> Element:
     if choices := _choices("string", schema):
         return either(*(begin + pad + choice + pad + end for choice in choices))
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
-    if type(least) is int and type(most) is int and 0 <= least <= most <= MAX_BOUNDED_TEXT and most:
-        return sequence(begin + pad, regex(f"[^<]{{{least},{most}}}"), pad + end)
+    if count := _length(schema):
+        return sequence(begin + pad, regex(f"[^<]{count}"), pad + end)
     return tag(begin + pad, any_text(excludes), end)
 
 
@@ -197,8 +203,13 @@ class _Literals:
         if quote and kind in ("object", "array"):
             return self._free_containers(self._anything(1))[kind]
         value = _json_value(kind, schema, self._root, python=not quote)
-        free_string = kind == "string" and _STRING_RULES.isdisjoint(schema) and not schemas.choices(schema)
-        return either(value, regex(_PYTHON_STRING)) if free_string else value
+        if kind != "string" or schemas.choices(schema):
+            return value
+        if _STRING_RULES.isdisjoint(schema):
+            return either(value, regex(_PYTHON_STRING))
+        if (count := _length(schema)) and "pattern" not in schema and "format" not in schema:
+            return either(value, regex(rf"'[^'\\\n]{count}'"))
+        return value
 
     def _anything(self, nesting: int) -> Element:
         if not self._quote:

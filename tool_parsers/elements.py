@@ -1,7 +1,8 @@
 """The elements of an xgrammar structural tag.
 
-xgrammar 0.1.32 calls `any_text`, `triggered_tags` and `tags_with_separator` unlimited. Such an element may
-only come last in a sequence, may share an `or` only with others like it, and inside a tag needs a real end.
+xgrammar 0.1.32 calls `any_text`, `triggered_tags` and `tags_with_separator` unlimited, unless they exclude
+something. Such an element may only come last in a sequence, may share an `or` only with others like it, and
+inside a tag needs a real end.
 """
 
 from collections.abc import Iterable, Sequence
@@ -77,4 +78,5 @@ def triggered(trigger: str, tags: Sequence[Element], excludes: Iterable[str], mo
 def _is_unlimited(element: Element) -> bool:
     if element["type"] in ("sequence", "or"):
         return _is_unlimited(element["elements"][-1])
-    return element["type"] in ("any_text", "triggered_tags", "tags_with_separator")
+    unbounded = element["type"] in ("any_text", "triggered_tags", "tags_with_separator")
+    return unbounded and not element.get("excludes")

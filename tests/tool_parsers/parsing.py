@@ -5,9 +5,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tool_parsers import Arguments, CallEnd, CallStart, OutputParser, Reasoning, Text, Tool, choose_syntax
+from tool_parsers.formats import SIGNS
 from tool_parsers.output import merged
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text("utf-8").splitlines()]
+
+
+def _written_forms():
+    """A template for each form that can be asked for, by a label such as mistral-2."""
+    templates, forms = {}, []
+    for name, form, signs in SIGNS:
+        if (name, form) not in forms:
+            forms.append((name, form))
+            count = sum(other == name for other, _ in forms)
+            templates[name if count == 1 else f"{name}-{count}"] = " ".join(signs)
+    return templates
+
+
+WRITTEN = _written_forms()
+
+
+def syntax_for(label, reasoning="auto"):
+    return choose_syntax(WRITTEN[label], (), "auto", reasoning)
 
 
 @dataclass
