@@ -60,10 +60,11 @@ def find_python() -> None:
 
 
 class Environment:
-    def __init__(self, folder: Path = VENV, pins: str = "everyday") -> None:
+    def __init__(self, folder: Path = VENV, pins: str = "everyday", cpu_torch_only: bool = False) -> None:
         self.folder = folder.absolute()
         self.python = self.folder / "bin" / "python"
         self._constraints = CONSTRAINTS / f"{pins}.txt"
+        self._cpu_torch_only = cpu_torch_only
         self._record = self.folder / "installed.json"  # written last, so it is never true of half an install
         self._unfinished = self.folder / "unfinished"  # there from our first file until our first success
 
@@ -189,6 +190,8 @@ class Environment:
             done = self._pip_install("--no-deps", "--no-compile", f"{TORCH}+cpu")
         else:
             done = self._uv_install("--no-deps", "--torch-backend", "cpu", TORCH)
+        if not done and self._cpu_torch_only:
+            sys.exit("The CPU build of torch is out of reach.")
         if not done:
             say("The CPU build is out of reach. Taking the usual build, which is larger and works too")
 
@@ -198,5 +201,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--pins", default="everyday", help="the name of a set in constraints/")
     parser.add_argument("--slow", action="store_true", help="add what the slow suites need")
+    parser.add_argument("--cpu-torch-only", action="store_true", help="fail rather than fall back to CUDA")
     options = parser.parse_args()
-    Environment(options.folder, options.pins).provide(TEST_EXTRAS + SLOW_EXTRAS * options.slow)
+    environment = Environment(options.folder, options.pins, options.cpu_torch_only)
+    environment.provide(TEST_EXTRAS + SLOW_EXTRAS * options.slow)

@@ -41,10 +41,9 @@ def assemble(given: Mapping[str, Entry], environ: Mapping[str, str], spare: str 
             convert(entries[name], setting)
 
     models = _models(entries)
-    names = [name for model in models for name in model.names]
-    names += [adapter for model in models for adapter in model.lora_modules]
-    keys = read_keys(entries["keys"], names, environ) if "keys" in entries else ()
-    settings: Settings = build(Settings, entries, _NOWHERE, models=models, keys=keys)
+    settings: Settings = build(Settings, entries, _NOWHERE, models=models, keys=())
+    if "keys" in entries:
+        settings = replace(settings, keys=read_keys(entries["keys"], _served_names(settings), environ))
     _check_loading(settings, entries)
     _check_access(settings, entries)
     return settings
@@ -130,6 +129,15 @@ def _check_names(models: tuple[ModelSettings, ...], layers: list[dict[str, Entry
                     f"the name {name} is already used at {taken[name].where}. Each model needs its own name."
                 )
             taken[name] = entry
+
+
+def _served_names(settings: Settings) -> list[str]:
+    names: list[str] = []
+    for model in settings.models:
+        names += [*model.names, *(() if model.triton_lora_names else model.lora_modules)]
+        if settings.lora_separator:
+            names += [model.names[0] + settings.lora_separator + adapter for adapter in model.lora_modules]
+    return names
 
 
 def _check_loading(settings: Settings, entries: Mapping[str, Entry]) -> None:

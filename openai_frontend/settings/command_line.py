@@ -109,13 +109,11 @@ class _Record(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         given: dict[str, Entry] = vars(namespace).setdefault("given_settings", {})
-        flag = option_string or "MODEL"
-        entry = Entry(None, flag).holding(self.const if self.nargs == 0 else values)
-        if self.dest == "log_level":
-            entry = other_servers.log_level(flag.replace("_", "-"), values)
-            if flag.startswith("--tritonserver") and entry.value == "info":
-                return  # Triton's "not verbose" must not undo --uvicorn-log-level
-        elif self.nargs == "+" or (self.nargs != 0 and isinstance(self.nargs, int)):
+        written = Entry(None, option_string or "").holding(self.const if self.nargs == 0 else values)
+        entry = other_servers.in_our_words(self.dest, written)
+        if entry is None:
+            return
+        if self.nargs:
             earlier = given[self.dest].plain() if self.dest in given else []
             entry = entry.holding(earlier + (values if self.nargs == "+" else [values]))
             # argparse lets a list take every word up to the next flag, MODEL included.

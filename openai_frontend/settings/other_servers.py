@@ -2,9 +2,15 @@
 
 from openai_frontend.settings.entry import Entry
 
-LOG_FLAGS = ("--uvicorn-log-level", "--tritonserver-log-verbose-level")
+_VERBOSITY_FLAG = "--tritonserver-log-verbose-level"
+LOG_FLAGS = ("--uvicorn-log-level", _VERBOSITY_FLAG)
 
-_LOG_LEVELS = {"trace": "debug", "verbose": "debug", "critical": "error", "internal_error": "error"}
+_WORDS = {
+    "log_level": {"trace": "debug", "verbose": "debug", "critical": "error", "internal_error": "error"},
+    "reasoning_parser": dict.fromkeys(("deepseek-r1", "deepseek_r1", "qwen3"), "think"),
+    "dtype": {"half": "float16", "float": "float32"},
+    "task": {"embedding": "embed", "score": "rerank"},
+}
 
 # trtllm-serve's flags and YAML keys that go straight to TensorRT-LLM's LLM class.
 _ENGINE_OPTIONS = {
@@ -14,6 +20,7 @@ _ENGINE_OPTIONS = {
     "enable_attention_dp",
     "enable_chunked_prefill",
     "enable_iter_perf_stats",
+    "enable_locality_domains",
     "enable_lora",
     "fail_fast_on_attention_window_too_large",
     "gpus_per_node",
@@ -24,6 +31,7 @@ _ENGINE_OPTIONS = {
 }
 _IN_OPTIONS_FILE = "Set {} in the YAML file of --extra-llm-api-options."
 _NO_DISAGGREGATION = "Disaggregated serving is not supported."
+_NO_MEDIA = "Images, audio and video are not supported."
 _ADVICE = {
     "cluster_size": _IN_OPTIONS_FILE.format("moe_cluster_parallel_size"),
     "cp_size": _IN_OPTIONS_FILE.format("context_parallel_size"),
@@ -32,7 +40,14 @@ _ADVICE = {
     "max_beam_width": "Beam search is not supported. Leave it out.",
     "num_postprocess_workers": "The server detokenizes by itself. Leave it out.",
     "otlp_traces_endpoint": "Set OTEL_EXPORTER_OTLP_ENDPOINT in the environment.",
-    "media_io_kwargs": "Images, audio and video are not supported.",
+    "media_io_kwargs": _NO_MEDIA,
+    "num_media_load_workers": _NO_MEDIA,
+    "num_input_processor_workers": _NO_MEDIA,
+    "video_pruning_rate": _NO_MEDIA,
+    "set": _IN_OPTIONS_FILE.format("engine options"),
+    "num_serve_frontends": "One process serves each port. For replicas, use --ray.",
+    "grpc": "For gRPC, use --enable-kserve-frontends.",
+    "generation_config": "The model's generation_config.json is always read. Override it with --defaults.",
     "metadata_server_config_file": _NO_DISAGGREGATION,
     "server_role": _NO_DISAGGREGATION,
     "disagg_cluster_uri": _NO_DISAGGREGATION,
@@ -51,11 +66,13 @@ def advice(name: str) -> str | None:
     return _ADVICE.get(name) or (_IN_OPTIONS_FILE.format(name) if is_engine_option(name) else None)
 
 
-def log_level(flag: str, word: str) -> Entry:
-    """Our log level, for any of the three servers' ways to set one."""
-    place = Entry(None, flag)
-    if flag != "--tritonserver-log-verbose-level":
-        return place.holding(_LOG_LEVELS.get(word, word))
-    if not word.isdecimal():
-        raise place.mistake(f"expected a whole number, not {word!r}.")
-    return place.holding("debug" if word.strip("0") else "info")
+def in_our_words(name: str, flag: Entry) -> Entry | None:
+    """A flag for the setting `name`, with another server's value respelled. None if it asks for nothing."""
+    if not isinstance(flag.value, str):
+        return flag
+    if flag.where.replace("_", "-") == _VERBOSITY_FLAG:
+        if not flag.value.isdecimal():
+            raise flag.mistake(f"expected a whole number, not {flag.value!r}.")
+        return flag.holding("debug") if flag.value.strip("0") else None
+    word = _WORDS.get(name, {}).get(flag.value)
+    return flag.holding(word) if word else flag

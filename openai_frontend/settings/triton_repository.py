@@ -7,6 +7,7 @@ from pathlib import Path
 from engine.errors import StartupError
 from openai_frontend.settings.document import read_document, read_text
 from openai_frontend.settings.entry import Entry, suggestion
+from openai_frontend.settings.other_servers import in_our_words
 
 _BACKEND_FILES = {"tensorrtllm": "model.yaml", "llmapi": "model.yaml", "vllm": "model.json"}
 
@@ -38,10 +39,6 @@ _VLLM = _SHARED | {
     "override_generation_config": "defaults",
     "served_model_name": "served_model_name",
     "task": "task",
-}
-_VLLM_WORDS = {
-    "dtype": {"half": "float16", "float": "float32"},
-    "task": {"embedding": "embed", "score": "rerank"},
 }
 # These tune or log vLLM's own machinery, and do not change what a model answers.
 _VLLM_ONLY = (
@@ -113,7 +110,11 @@ def _read_model(folder: Path, files: list[str]) -> dict[str, Entry]:
         entries["devices"] = Entry(devices[1], f"{config_path}: GPU_DEVICE_IDS")
     elif devices := re.search(r"\bgpus\s*:\s*\[([\d\s,]+)\]", config):
         entries["devices"] = Entry(devices[1].strip(), f"{config_path}: gpus")
-    if (version / "multi_lora.json").exists():
+    if path.suffix == ".json":
+        has_adapters = "enable_lora" in options and options["enable_lora"].text().lower() == "true"
+    else:
+        has_adapters = (version / "multi_lora.json").exists()
+    if has_adapters:
         adapters = read_document(version / "multi_lora.json")
         entries["lora_modules"] = replace(adapters, value=adapters.mapping())
         entries["triton_lora_names"] = place.holding(True)
@@ -151,10 +152,8 @@ def _from_vllm(options: dict[str, Entry]) -> dict[str, Entry]:
     entries = {}
     for written, entry in options.items():
         key = written.replace("-", "_")
-        if key in _VLLM_WORDS:
-            entries[key] = entry.holding(_VLLM_WORDS[key].get(entry.text(), entry.value))
-        elif key in _VLLM:
-            entries[_VLLM[key]] = entry
+        if key in _VLLM:
+            entries[_VLLM[key]] = in_our_words(key, entry) or entry
         elif key not in _VLLM_ONLY and entry.value != "auto":
             hint = suggestion(key, (*_VLLM, *_VLLM_ONLY), cutoff=0.85)
             raise entry.mistake("is a vLLM option that cannot be honoured here." + (hint or " Remove it."))
