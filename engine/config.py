@@ -13,7 +13,7 @@ Task = Literal["generate", "embed", "rerank"]
 @dataclass(frozen=True, slots=True)
 class EngineConfig:
     kind: EngineKind
-    model: str  # a local folder that holds the model's files; for `triton`, the remote model's name
+    model: str  # a local folder that holds the model's files; for `triton`, the remote name, or "" to find it
     context_length: int  # worked out by the caller; an engine may describe a shorter one
     vocab_size: int
     task: Task = "generate"

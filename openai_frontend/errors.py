@@ -7,6 +7,7 @@ ApiError                   500
 ├── Forbidden              403
 ├── NotFound               404
 │   └── ModelNotFound
+├── TimedOut               408
 ├── TooLarge               413
 ├── RateLimited            429
 └── Unavailable            503
@@ -81,6 +82,12 @@ class NotFound(ApiError):
 
 class ModelNotFound(NotFound):
     code = "model_not_found"
+
+
+class TimedOut(ApiError):
+    status = 408
+    type = "invalid_request_error"
+    code = "request_timeout"
 
 
 class TooLarge(ApiError):

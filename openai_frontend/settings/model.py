@@ -43,6 +43,9 @@ class ModelSettings:
     prompt_cache_bytes: int = option(
         64 << 20, "memory for the token ids of earlier turns", "BYTES", minimum=0
     )
+    response_cache_bytes: int = option(
+        0, "memory for replies to deterministic requests; 0 is off", "BYTES", minimum=0
+    )
 
     max_concurrent_requests: int | None = option(
         None, "sequences in the engine at once (default: its batch size)", "N", minimum=1
@@ -88,6 +91,7 @@ class ModelSettings:
     replay_file: str | None = option(None, "replay engine: the script, as JSON Lines", "FILE", path=True)
     replay_step_ms: float = option(0.0, "replay engine: the time of one step", "MS", minimum=0)
     triton_url: str | None = option(None, "triton engine: the server's gRPC address", "URL")
+    triton_model: str | None = option(None, "triton engine: the model's name on that server", "NAME")
 
     llm_options: dict[str, Any] = field(default_factory=dict)  # engine options from a Triton model repository
     triton_lora_names: bool = False  # its adapters are named <model><separator><adapter>

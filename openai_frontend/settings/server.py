@@ -44,9 +44,6 @@ class RepositorySettings:
         (), "a model to load at the start in explicit mode; * is all", "NAME"
     )
     lora_separator: str | None = option(None, "also serve adapters as <model><separator><adapter>", "TEXT")
-    response_cache_bytes: int = option(
-        0, "memory for replies to deterministic requests; 0 is off", "BYTES", minimum=0
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,4 +62,4 @@ class LimitSettings:
     max_stop_length: int = option(1024, "characters in a stop string", "N", minimum=1)
     max_tools: int = option(512, "tools in a request", "N", minimum=1)
     max_schema_bytes: int = option(256 << 10, "the size of one schema, regex or grammar", "BYTES", minimum=1)
-    max_backlog_tokens: int = option(32_768, "tokens that may wait for a stalled reader", "N", minimum=1)
+    max_backlog_tokens: int = option(8192, "tokens that may wait for a stalled reader", "N", minimum=1)

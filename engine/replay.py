@@ -1,0 +1,215 @@
+"""Scripted output at a set pace: for testing clients and agents, and for measuring the frontend alone."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from engine.config import EngineConfig
+from engine.errors import EngineError, EngineUnavailable, StartupError
+from engine.protocol import Description, Feature, FinishReason, Report, Request, Step, TokenLogprobs
+from engine.stream import Stream
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+WORDS = "The river runs past the old mill and on through green fields until it meets the open sea."
+DEFAULT_BATCH_SIZE = 4096
+INLINE_PROMPT_TOKENS = 2048  # a longer prompt is matched against the script in a thread
+DECODE_BLOCK = 4096  # decoding holds the GIL, so a thread decodes this many tokens at a time
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    match: str
+    output: list[int]
+    finish: str
+
+
+@dataclass(slots=True, eq=False)
+class Playing:
+    request: Request
+    stream: Stream
+    tokens: Iterator[int]
+    length: int = 0
+    finish: FinishReason | None = "length"  # None fails the request after its output
+    sent: int = 0
+
+
+def read_script(path: str, tokenizer: PreTrainedTokenizerBase) -> list[Line]:
+    try:
+        data = Path(path).read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise StartupError(f"Cannot read the replay file {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise StartupError(f"Cannot read the replay file {path}: save it as UTF-8.") from error
+    script = []
+    # Not splitlines(): JSON strings may hold U+2028 and its like unescaped.
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line.strip():
+            try:
+                script.append(_read_line(json.loads(line), tokenizer))
+            except (ValueError, RecursionError) as error:
+                reason = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+                raise StartupError(f"{path}, line {number}: {reason}.") from error
+    return script
+
+
+def _read_line(entry: Any, tokenizer: PreTrainedTokenizerBase) -> Line:
+    if not isinstance(entry, dict):
+        raise ValueError('expected an object such as {"match": "hi", "output": "Hello"}')
+    if unknown := entry.keys() - {"match", "output", "finish"}:
+        raise ValueError(f"unknown key {min(unknown)!r}; the keys are match, output and finish")
+    match, output, finish = entry.get("match", ""), entry.get("output"), entry.get("finish", "stop")
+    if not isinstance(match, str) or not isinstance(output, str):
+        raise ValueError("match and output must be strings")
+    if finish not in ("stop", "length", "error"):
+        raise ValueError("finish must be stop, length or error")
+    output.encode()  # half a surrogate pair is a ValueError here, and a TypeError in the tokenizer
+    return Line(match, tokenizer.encode(output, add_special_tokens=False), finish)
+
+
+class ReplayEngine:
+    """All live requests advance together, once a step, as in a GPU's batch."""
+
+    def __init__(self, config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.description = Description(
+            config.context_length,
+            config.vocab_size,
+            frozenset(get_args(Feature)),
+            config.max_batch_size or DEFAULT_BATCH_SIZE,
+            adapters=tuple(config.adapters),
+        )
+        self._tokenizer = tokenizer
+        self._script = read_script(config.replay_file, tokenizer) if config.replay_file else []
+        self._words = tokenizer.encode(f" {WORDS}", add_special_tokens=False)
+        self._step_seconds = config.replay_step_ms / 1000
+        self._running: dict[Playing, None] = {}
+        self._waiting: dict[Playing, None] = {}
+        self._matching: set[Playing] = set()
+        self._due: float | None = None  # when the next step is, unless the engine is idle
+        self._closed = False
+
+    def generate(self, request: Request) -> Stream:
+        playing = Playing(request, Stream(lambda: self._forget(playing)), cycle(self._words))
+        if self._closed:
+            playing.stream.fail(EngineUnavailable("The engine has been closed."))
+        elif self._script and len(request.prompt_ids) > INLINE_PROMPT_TOKENS:
+            self._matching.add(playing)
+            found = asyncio.get_running_loop().run_in_executor(None, self._find_line, request)
+            found.add_done_callback(partial(self._matched, playing))
+        else:
+            self._enqueue(playing, self._find_line(request))
+        return playing.stream
+
+    def report(self) -> Report:
+        return Report(
+            alive=not self._closed,
+            running=len(self._running),
+            waiting=len(self._waiting) + len(self._matching),
+            kv_used_tokens=sum(len(p.request.prompt_ids) + p.sent for p in self._running),
+            kv_capacity_tokens=self.description.context_length * self.description.max_batch_size,
+        )
+
+    async def close(self) -> None:
+        self._closed = True
+        for playing in [*self._running, *self._waiting, *self._matching]:
+            self._forget(playing)
+            playing.stream.fail(EngineUnavailable("The engine has been closed."))
+
+    def _find_line(self, request: Request) -> Line | None:
+        if not self._script:
+            return None
+        ids = request.prompt_ids
+        # Blocks overlap by more than any match can span, since a token covers at least one byte.
+        overlap = max(len(line.match.encode(errors="replace")) for line in self._script) + 8
+        blocks = [
+            self._tokenizer.decode(ids[start : start + DECODE_BLOCK + overlap])
+            for start in range(0, len(ids), DECODE_BLOCK)
+        ]
+        return next((line for line in self._script if any(line.match in block for block in blocks)), None)
+
+    def _matched(self, playing: Playing, found: asyncio.Future[Line | None]) -> None:
+        self._matching.discard(playing)
+        if error := found.exception():
+            playing.stream.fail(EngineError(f"Cannot decode the prompt: {error}"))
+        elif not playing.stream.ended:
+            self._enqueue(playing, found.result())
+
+    def _enqueue(self, playing: Playing, line: Line | None) -> None:
+        playing.length = limit = playing.request.sampling.max_tokens
+        if line:
+            playing.tokens = iter(line.output)
+            playing.length = min(len(line.output), limit)
+            if len(line.output) <= limit and line.finish != "length":
+                playing.finish = "stop" if line.finish == "stop" else None
+        self._waiting[playing] = None
+        if self._due is None:
+            self._schedule(time.monotonic() + self._step_seconds)
+
+    def _forget(self, playing: Playing) -> None:
+        self._running.pop(playing, None)
+        self._waiting.pop(playing, None)
+        self._matching.discard(playing)
+
+    def _schedule(self, due: float) -> None:
+        self._due = due
+        asyncio.get_running_loop().call_later(max(0.0, due - time.monotonic()), self._step, due)
+
+    def _step(self, due: float) -> None:
+        # A GPU does not wait for a busy loop, so the steps that were missed all arrive now.
+        steps = 1 + int(max(0.0, time.monotonic() - due) / self._step_seconds) if self._step_seconds else 1
+        joining = list(islice(self._waiting, self.description.max_batch_size - len(self._running)))
+        for playing in list(self._running):
+            self._advance(playing, steps)
+        for playing in joining:
+            if not playing.stream.ended:
+                del self._waiting[playing]
+                self._running[playing] = None
+                self._advance(playing, 1)
+        if self._running or self._waiting:
+            self._schedule(due + steps * self._step_seconds)
+        else:
+            self._due = None
+
+    def _advance(self, playing: Playing, steps: int) -> None:
+        sent = playing.sent
+        left = playing.length - sent
+        step = Step(list(islice(playing.tokens, steps if steps < left else left)))
+        sampling = playing.request.sampling
+        if sampling.logprobs is not None:
+            step.logprobs = self._score(step.token_ids, sampling.logprobs)
+        if not sent and sampling.prompt_logprobs is not None:
+            step.prompt_logprobs = self._score(playing.request.prompt_ids[1:], sampling.prompt_logprobs)
+        playing.sent = sent + steps
+        if steps < left:
+            playing.stream.put(step)
+            return
+        self._forget(playing)
+        step.finish = playing.finish
+        playing.stream.put(step)
+        if playing.finish is None:
+            playing.stream.fail(EngineError("the replay script ends this output with an error"))
+
+    def _score(self, ids: list[int], alternatives: int) -> list[TokenLogprobs]:
+        """Made-up but well-formed logprobs: the token is the likeliest, and its neighbours follow."""
+        scores = []
+        for token in ids:
+            logprob = -0.25 - token % 8 / 4
+            top = tuple(
+                ((token + k) % self.description.vocab_size, logprob - 2 * k) for k in range(alternatives)
+            )
+            scores.append(TokenLogprobs(logprob, top))
+        return scores
+
+
+def load(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> ReplayEngine:
+    return ReplayEngine(config, tokenizer)

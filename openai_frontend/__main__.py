@@ -1,0 +1,4 @@
+from openai_frontend.cli import main
+
+if __name__ == "__main__":  # TensorRT-LLM's workers import the main module again.
+    main()

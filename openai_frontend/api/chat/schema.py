@@ -1,0 +1,158 @@
+"""Chat completions on the wire. The reply's classes only document it: replies are built as plain data."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from openai_frontend.api.body import WHOLE, Items, Schema
+from openai_frontend.api.common.schema import CompletionUsage, GenerationRequest, Positive
+
+
+class ContentPart(Schema):
+    type: str = Field(description="`text` or `refusal`. Images, audio and files are refused.")
+    text: str | None = None
+    refusal: str | None = None
+
+
+class PastFunctionCall(Schema):
+    name: str
+    arguments: str | dict[str, Any] | list[Any] | None = None
+
+
+class PastCustomCall(Schema):
+    name: str
+    input: str | None = None
+
+
+class PastToolCall(Schema):
+    id: str | None = None
+    function: PastFunctionCall | None = None
+    custom: PastCustomCall | None = None
+
+
+class ChatMessage(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[ContentPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[PastToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: PastFunctionCall | None = None
+    audio: dict[str, Any] | None = Field(None, description="Refused.")
+
+
+class FunctionDefinition(Schema):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Schema):
+    type: Literal["function"] | None = None
+    function: FunctionDefinition
+
+
+class FunctionName(Schema):
+    name: str
+
+
+class NamedTool(Schema):
+    type: Literal["function"] | None = None
+    function: FunctionName
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedTool]
+
+
+class AllowedToolsChoice(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ConversationFields(Schema):
+    """What goes into the chat template, beside the messages."""
+
+    limited_lists: ClassVar = {"messages": "max_messages", "tools": "max_tools", "functions": "max_tools"}
+
+    tools: Items[ChatTool] | None = None
+    functions: Items[FunctionDefinition] | None = Field(None, description="The older form of `tools`.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class ChatRequest(ConversationFields, GenerationRequest):
+    model_config = GenerationRequest.model_config
+
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = Field(None, description="Wins over `max_tokens`.")
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20), WHOLE] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedToolsChoice | None = None
+    function_call: Literal["auto", "none"] | FunctionName | None = None
+    parallel_tool_calls: bool | None = None
+    modalities: Items[Literal["text"]] | None = None
+
+    @property
+    def uses_functions(self) -> bool:
+        return bool(self.functions)
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning: str | None = Field(None, description="Named `reasoning_content` under --reasoning-field.")
+    tool_calls: list[ToolCall] | None = None
+    function_call: FunctionCall | None = None
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob]
+    refusal: None
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
+
+
+class ChatCompletion(BaseModel):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: CompletionUsage

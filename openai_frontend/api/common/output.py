@@ -1,0 +1,87 @@
+"""The envelope, usage and logprob spelling that chat completions and text completions share."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from typing import Any
+
+import orjson
+
+from openai_frontend.api.common.schema import StreamOptions
+from openai_frontend.api.errors import openai_error
+from openai_frontend.api.streaming import Writer, frame
+from openai_frontend.errors import ApiError
+from openai_frontend.generation.events import ScoredToken, Usage
+from openai_frontend.generation.generation import Generation
+from openai_frontend.models.text import Tokenizer
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    return {
+        "id": f"{prefix}-{secrets.token_hex(12)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def usage_body(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+
+
+def token_text(raw: bytes) -> str:
+    """A token as OpenAI spells it. Part of a character is spelt by its bytes, so that no two tokens look alike."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def logprob_entry(token: ScoredToken, tokenizer: Tokenizer) -> dict[str, Any]:
+    """One token's logprobs, in the form of chat completions and of Responses."""
+
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        raw = tokenizer.token_bytes(token_id)
+        return {"token": token_text(raw), "logprob": finite(logprob), "bytes": list(raw)}
+
+    return {
+        **entry(token.id, token.logprobs.logprob),
+        "top_logprobs": [entry(*top) for top in token.logprobs.top],
+    }
+
+
+class ChunkWriter(Writer):
+    """A stream of chunks that differ only in their one choice. What they share is encoded once."""
+
+    def __init__(self, generation: Generation, fields: dict[str, Any], options: StreamOptions | None) -> None:
+        self.generation = generation
+        self._fields = fields
+        self._final_usage = bool(options and options.include_usage)
+        self.running_usage = bool(options and options.continuous_usage_stats)
+        self.head = b"data: " + orjson.dumps(fields)[:-1] + b',"choices":['
+        self.tail = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
+
+    def chunk(self, choice: dict[str, Any]) -> bytes:
+        if self.running_usage:
+            return frame({**self._fields, "choices": [choice], "usage": usage_body(self.generation.usage)})
+        return self.head + orjson.dumps(choice) + self.tail
+
+    async def end(self) -> bytes:
+        usage = {**self._fields, "choices": [], "usage": usage_body(self.generation.usage)}
+        return (frame(usage) if self._final_usage else b"") + b"data: [DONE]\n\n"
+
+    def error(self, error: ApiError) -> bytes:
+        return frame(openai_error(error))

@@ -1,0 +1,223 @@
+"""The request fields that chat completions and text completions share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field
+
+from openai_frontend.api.body import WHOLE, Integer, Items, Schema
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.job import Options, OutputFormat
+
+Count = Annotated[int, Field(ge=0), WHOLE]
+Positive = Annotated[int, Field(ge=1), WHOLE]
+
+# Fields of OpenAI's, vLLM's and trtllm-serve's that would change the output, and that we do not have,
+# each with the value at which it does nothing. Null, false and empty values do nothing either.
+UNSUPPORTED: dict[str, object] = {
+    "allowed_token_ids": None,
+    "audio": None,
+    "bad_words": None,
+    "chat_template": None,
+    "documents": None,
+    "echo": None,
+    "guided_choice": None,
+    "guided_grammar": None,
+    "guided_json": None,
+    "guided_regex": None,
+    "best_of": 1,
+    "length_penalty": 1,
+    "logits_processors": None,
+    "lora_request": None,
+    "moderation": None,
+    "no_repeat_ngram_size": 0,
+    "prompt_embeds": None,
+    "prompt_logprobs": None,
+    "return_tokens_as_token_ids": None,
+    "suffix": None,
+    "tools": None,
+    "truncate_prompt_tokens": None,
+    "typical_p": 1,
+    "use_beam_search": None,
+    "web_search_options": None,
+}
+
+
+def unsupported(param: str, advice: str = "") -> InvalidRequest:
+    return InvalidRequest(
+        f"`{param}` is not supported. {advice}".strip(), param, code="unsupported_parameter"
+    )
+
+
+class StreamOptions(Schema):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = Field(None, description="Put the usage so far in every chunk.")
+
+
+class NamedSchema(Schema):
+    name: str | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = Field(None, description="The schema is enforced either way.")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Schema):
+    """vLLM's constraints. Give one."""
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    grammar: str | None = Field(None, description="EBNF with a `root` rule.")
+
+
+class GenerationRequest(Schema):
+    """Sampling that is left out, or null, takes the model's default."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Positive | None = None
+    stop: str | Items[str] | None = None
+    seed: Integer | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat | None = None
+
+    top_k: Annotated[int, Field(ge=-1), WHOLE] | None = Field(None, description="0 and -1 turn it off.")
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    min_tokens: Count | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Items[Count] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: str | None = Field(
+        None, description="Only requests with the same salt share cached prefixes."
+    )
+
+    def job_fields(self, **options: int | None) -> dict[str, Any]:
+        """The shared fields of a `Job`, given the options that the two dialects spell differently."""
+        self._refuse_unsupported()
+        return {
+            "model": self.model,
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop or (),
+            "include_stop": bool(self.include_stop_str_in_output),
+            "skip_special_tokens": self.skip_special_tokens,
+            "output_format": self._output_format(),
+            "cache_salt": self.cache_salt,
+            "options": Options(
+                temperature=self.temperature,
+                top_p=self.top_p,
+                top_k=self.top_k,
+                min_p=self.min_p,
+                seed=self.seed,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                repetition_penalty=self.repetition_penalty,
+                min_tokens=self.min_tokens,
+                logit_bias=self.logit_bias and _by_token_id(self.logit_bias.items()),  # type: ignore[arg-type]
+                stop_token_ids=self.stop_token_ids,
+                ignore_eos=self.ignore_eos,
+                **options,  # type: ignore[arg-type]
+            ),
+        }
+
+    def _refuse_unsupported(self) -> None:
+        extra = self.model_extra or {}
+        for name in extra.keys() & UNSUPPORTED.keys():
+            value = extra[name]
+            # An empty object still turns web search on, and zero still asks for prompt logprobs.
+            empty = value is None or value is False or value in ("", [])
+            if not empty and value != UNSUPPORTED[name]:
+                raise unsupported(name, "Use `structured_outputs`." if name.startswith("guided_") else "")
+
+    def _output_format(self) -> OutputFormat | None:
+        formats = _structured_outputs(self.structured_outputs) if self.structured_outputs else []
+        if self.response_format and self.response_format.type != "text":
+            formats.append(_response_format(self.response_format))
+        if len(formats) > 1:
+            raise InvalidRequest(
+                "Give only one constraint, in `response_format` or in `structured_outputs`.",
+                "structured_outputs",
+            )
+        return formats[0] if formats else None
+
+
+def _by_token_id(biases: Iterable[tuple[str, float]]) -> dict[int, float]:
+    try:
+        return {int(token): bias for token, bias in biases}
+    except ValueError:
+        raise InvalidRequest("The keys of `logit_bias` must be token ids.", "logit_bias") from None
+
+
+def _response_format(wanted: ResponseFormat) -> OutputFormat:
+    if wanted.type == "json_object":
+        return OutputFormat("json_schema", {"type": "object"})
+    if wanted.json_schema is None:
+        param = "response_format.json_schema"
+        raise InvalidRequest(
+            f"Missing required parameter `{param}`.", param, code="missing_required_parameter"
+        )
+    schema = wanted.json_schema.schema_
+    return OutputFormat("json_schema", {"type": "object"} if schema is None else schema)
+
+
+def _structured_outputs(wanted: StructuredOutputs) -> list[OutputFormat]:
+    from engine.constraints.check import choice_regex
+
+    param = "structured_outputs"
+    formats = []
+    if wanted.json_ is not None:
+        formats.append(OutputFormat("json_schema", _schema_of(wanted.json_), param))
+    if wanted.json_object:
+        formats.append(OutputFormat("json_schema", {"type": "object"}, param))
+    if wanted.regex is not None:
+        formats.append(OutputFormat("regex", wanted.regex, param))
+    if wanted.choice is not None:
+        formats.append(OutputFormat("regex", choice_regex(wanted.choice), param))
+    if wanted.grammar is not None:
+        formats.append(OutputFormat("grammar", wanted.grammar, param))
+    if not formats:
+        raise InvalidRequest(f"`{param}` needs one of json, json_object, regex, choice and grammar.", param)
+    return formats
+
+
+def _schema_of(value: dict[str, Any] | str) -> dict[str, Any]:
+    try:
+        schema = orjson.loads(value) if isinstance(value, str) else value
+        orjson.dumps(schema)  # refuses nesting that the body's own limit did not see inside a string
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        schema = None
+    if not isinstance(schema, dict):
+        raise InvalidRequest("`structured_outputs.json` must be a JSON schema.", "structured_outputs.json")
+    return schema
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+
+
+class CompletionUsage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails

@@ -1,0 +1,37 @@
+"""Health checks."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel
+from starlette.requests import Request
+
+from openai_frontend.api.routing import json_router
+from openai_frontend.api.services import services_of
+from openai_frontend.errors import Unavailable
+
+router = json_router("Health")
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/health")
+async def health(request: Request) -> Health:
+    """503 once only a restart can help."""
+    if not services_of(request).alive:
+        raise Unavailable("An engine has died.")
+    return Health()
+
+
+@router.get("/health/ready")
+async def ready(request: Request) -> Health:
+    """503 while the server drains, or while an engine is down."""
+    services = services_of(request)
+    if not services.ready:
+        raise Unavailable(
+            "The server is shutting down." if services.pipeline.draining else "An engine is down."
+        )
+    return Health()

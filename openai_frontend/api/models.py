@@ -1,0 +1,89 @@
+"""Listing models, and loading and unloading them at Triton's routes."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Literal
+
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+
+from engine.config import EngineKind, Task
+from openai_frontend.api.routing import json_router
+from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.models.served import GeneratingModel, ServedModel
+
+router = json_router("Models")
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "openai-frontend"
+    parent: str | None = Field(description="The base model, for an adapter.")
+    max_model_len: int = Field(description="The context length in tokens.")
+    task: Task
+    engine: EngineKind
+    features: list[str] = Field(description="The optional request fields and abilities that it honours.")
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class Unloaded(BaseModel):
+    status: Literal["success"] = "success"
+    model: str
+
+
+def describe(name: str, model: ServedModel, adapter: str | None) -> Model:
+    return Model(
+        id=name,
+        created=model.created,
+        parent=model.name if adapter else None,
+        max_model_len=model.context_length,
+        task=model.task,
+        engine=model.engine_kind,
+        features=_features(model) if isinstance(model, GeneratingModel) else [],
+    )
+
+
+def _features(model: GeneratingModel) -> list[str]:
+    features: set[str] = set(model.engine.description.features)
+    if model.template:
+        features |= {"chat", "tools"}
+        if "structural_tag" in features:
+            features.add("forced_tool_calls")
+        if model.syntax.reasons:
+            features.add("reasoning")
+    return sorted(features - {"structural_tag"})
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> ModelList:
+    registry = services_of(request).registry
+    names = registry.names(exchange_of(request).caller.models)
+    return ModelList(data=[describe(name.id, *registry.find(name.id)) for name in names])
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, request: Request) -> Model:
+    return describe(model, *services_of(request).registry.find(model, exchange_of(request).caller.models))
+
+
+@router.post("/v1/models/{model:path}/load")
+async def load_model(model: str, request: Request) -> Model:
+    """Load a configured model, and answer when it is ready. Needs `--model-control-mode explicit`."""
+    registry = services_of(request).registry
+    return describe(
+        model, await asyncio.shield(registry.load(model, exchange_of(request).caller.models)), None
+    )
+
+
+@router.post("/v1/models/{model:path}/unload")
+async def unload_model(model: str, request: Request) -> Unloaded:
+    """Let the model's running requests finish, and answer when its memory is free."""
+    await asyncio.shield(services_of(request).registry.unload(model, exchange_of(request).caller.models))
+    return Unloaded(model=model)

@@ -1,0 +1,94 @@
+"""The app factories: which routes each listener has, and what stands around them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from fastapi import APIRouter, FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+
+from openai_frontend import version
+from openai_frontend.api import (
+    chat,
+    completions,
+    embeddings,
+    health,
+    kserve,
+    messages,
+    metrics,
+    models,
+    playground,
+    responses,
+    sagemaker,
+    tokenization,
+)
+from openai_frontend.api.errors import ErrorBody
+from openai_frontend.api.gateway import Gateway
+from openai_frontend.api.services import Services
+from openai_frontend.errors import InvalidRequest, NotFound
+
+
+def create_app(services: Services) -> FastAPI:
+    """The main port's app."""
+    # The router tries routes in order, so the busiest come first.
+    parts = [chat, completions, responses, messages, embeddings, models, tokenization, sagemaker]
+    parts += [health, metrics, playground]
+    return _guarded_app(services, [part.router for part in parts], {"/v1/messages": messages.error_body})
+
+
+def create_kserve_app(services: Services) -> FastAPI:
+    return _guarded_app(services, [kserve.router], {"/": kserve.error_body})
+
+
+def create_metrics_app(services: Services) -> FastAPI:
+    """Only /metrics, for scrapers that send no key."""
+    app = FastAPI(openapi_url=None)
+    app.state.services = services
+    app.include_router(metrics.router)
+    return app
+
+
+def _guarded_app(
+    services: Services, routers: Sequence[APIRouter], error_bodies: Mapping[str, ErrorBody]
+) -> FastAPI:
+    app = FastAPI(
+        title="openai-frontend",
+        version=version(),
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _raise_as_ours, RequestValidationError: _raise_as_ours},
+    )
+    app.state.services = services
+    for router in routers:
+        app.include_router(router)
+    app.add_middleware(Gateway, operations=services.operations, error_bodies=error_bodies)
+    if origins := services.settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app
+
+
+async def _raise_as_ours(request: Request, error: Exception) -> NoReturn:
+    """FastAPI's own errors go to the gateway like all others, and so get the dialect's body."""
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        param = str(problem["loc"][1]) if len(problem["loc"]) > 1 else None
+        raise InvalidRequest(f"Invalid `{param}`: {problem['msg']}.", param, code="invalid_value")
+    assert isinstance(error, HTTPException)
+    where = f"{request.method} {request.scope['path'][:200]}"
+    if error.status_code == 404:
+        hint = "" if "/v1/" in where else " A client's base URL usually ends in /v1."
+        raise NotFound(f"There is no route {where}.{hint}", code="unknown_url")
+    refusal = InvalidRequest(f"{error.detail}: {where}.", headers=error.headers)
+    refusal.status = error.status_code
+    raise refusal

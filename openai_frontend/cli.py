@@ -1,0 +1,61 @@
+"""The `openai-frontend` command. Nothing heavy is imported until the arguments have been read."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from engine.errors import StartupError
+from openai_frontend import verify, version
+from openai_frontend.settings.command_line import add_serve_arguments, read_settings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="openai-frontend",
+        description="An OpenAI-compatible server for TensorRT-LLM.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve = commands.add_parser("serve", help="serve one or more models", allow_abbrev=False)
+    add_serve_arguments(serve)
+    serve.set_defaults(run=_serve)
+    check = commands.add_parser("verify", help="check that an engine computes its model", allow_abbrev=False)
+    verify.add_arguments(check)
+    check.set_defaults(run=verify.run)
+    args = parser.parse_args()
+    try:
+        status = args.run(args)
+    except StartupError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    if status:
+        # A dead or half-started engine may have left threads and exit handlers that never return.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _serve(args: argparse.Namespace) -> int:
+    settings = read_settings(args, os.environ)
+
+    from openai_frontend.models.loading import has_weights
+    from openai_frontend.models.registry import runs_in_child
+    from openai_frontend.models.text import hide_torch
+    from openai_frontend.operations.logs import configure_logging
+
+    configure_logging(settings.log_level, settings.log_format)
+    if settings.ray or settings.ray_address:
+        from openai_frontend.cluster import serve_on_ray
+
+        return serve_on_ray(settings)
+    if not any(has_weights(model) and not runs_in_child(settings, model) for model in settings.models):
+        hide_torch()
+
+    from openai_frontend.server import serve
+
+    return serve(settings)

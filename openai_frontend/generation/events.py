@@ -1,0 +1,105 @@
+"""What comes out of a generation. A reply that is not streamed is these same updates, collected."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine.protocol import TokenLogprobs
+from tool_parsers.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+
+__all__ = ["Arguments", "CallEnd", "CallStart", "Event", "Reasoning", "Text"]
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    id: int
+    logprobs: TokenLogprobs
+    offset: int  # characters of output before it
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: Literal["stop", "length", "tool_calls"]
+    stop: str | None = None  # the stop string that matched
+    ending_token: ScoredToken | None = None  # when logprobs were asked for and a token ended the output
+
+
+@dataclass(slots=True)
+class Update:
+    """What one choice has produced since its last update. Every `CallStart` has an id."""
+
+    choice: int
+    events: list[Event]
+    logprobs: Sequence[ScoredToken] = ()
+    finish: Finish | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # on the first update; entry i scores prompt id i + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # among the prompt's
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # among the completion's
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True)
+class Answer:
+    """One whole choice."""
+
+    finish: Finish
+    parts: list[Text | Reasoning | Call] = field(default_factory=list)  # in order, with neighbours joined
+    logprobs: list[ScoredToken] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def calls(self) -> list[Call]:
+        return [part for part in self.parts if isinstance(part, Call)]
+
+
+def answer_of(updates: Sequence[Update]) -> Answer:
+    """Join all the updates of one finished choice."""
+    finish = updates[-1].finish
+    if finish is None:
+        raise ValueError("the choice has not finished")
+    parts = _join(event for update in updates for event in update.events)
+    logprobs = [token for update in updates for token in update.logprobs]
+    return Answer(finish, parts, logprobs, updates[0].prompt_logprobs)
+
+
+def _join(events: Iterable[Event]) -> list[Text | Reasoning | Call]:
+    runs: list[tuple[Text | Reasoning | CallStart, list[str]]] = []
+    for event in events:
+        if isinstance(event, CallStart):
+            runs.append((event, []))
+        elif isinstance(event, Arguments) or (runs and type(event) is type(runs[-1][0])):
+            runs[-1][1].append(event.text)  # type: ignore[union-attr]
+        elif not isinstance(event, CallEnd):
+            runs.append((event, [event.text]))
+    return [
+        Call(first.id or "", first.name, "".join(pieces))
+        if isinstance(first, CallStart)
+        else type(first)("".join(pieces))
+        for first, pieces in runs
+    ]

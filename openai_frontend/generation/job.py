@@ -1,0 +1,72 @@
+"""The one internal request that every dialect translates into. It knows nothing of a connection."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from openai_frontend.models.conversation import Conversation
+
+
+@dataclass(slots=True, kw_only=True)
+class Options:
+    """Sampling as the client asked for it. None takes the model's default."""
+
+    max_tokens: int | None = None  # 0 scores the prompt and generates nothing
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None  # how many alternatives to report
+    prompt_logprobs: int | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the tools that may be called, if not all
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """What the answer must match."""
+
+    kind: Literal["json_schema", "regex", "grammar"]
+    value: Mapping[str, Any] | str
+    param: str = "response_format"  # the request field to blame
+
+
+@dataclass(slots=True, kw_only=True)
+class Job:
+    model: str
+    input: Conversation | Sequence[str | list[int]]  # a conversation, or prompts to continue
+    options: Options = field(default_factory=Options)
+    n: int = 1  # choices for each prompt
+    stop: Sequence[str] = ()
+    include_stop: bool = False  # keep the stop string that matched in the text
+    tool_choice: ToolChoice = ToolChoice()
+    output_format: OutputFormat | None = None
+    add_special_tokens: bool = True  # for text prompts; a chat template writes its own
+    skip_special_tokens: bool | None = None  # None hides only the model's ends of turn
+    fallback_max_tokens: int | None = None  # the dialect's default, when neither model nor operator has one
+    cache_salt: str | None = None  # divides the caller's cached prefixes further
+    params: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the dialect's names for fields, where they differ
+
+    def param(self, name: str) -> str:
+        return self.params.get(name, name)
+
+    @property
+    def input_param(self) -> str:
+        return self.param("messages" if isinstance(self.input, Conversation) else "prompt")

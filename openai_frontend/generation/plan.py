@@ -1,0 +1,106 @@
+"""A job that has passed every check, turned into engine requests and the rules for reading their output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from engine.protocol import Request, Sampling
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.constraints import build_constraint, is_constrained
+from openai_frontend.generation.job import Job
+from openai_frontend.generation.prompts import Prompt, fitting_prompts
+from openai_frontend.models.conversation import Conversation
+from openai_frontend.models.served import GeneratingModel
+from tool_parsers import needs_parser
+from tool_parsers.tools import Tool
+
+PROMPT_TAIL = 512  # characters from which a parser tells whether the prompt opened the reasoning
+MAX_SCORES = 1_000_000  # prompt logprobs in one reply, alternatives included
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    job: Job
+    model: GeneratingModel
+    prompts: list[Prompt]
+    requests: list[Request]  # one for each choice: all of the first prompt's, then the next one's
+    tools: Sequence[Tool]  # that may be called
+    prompt_tail: str
+    parsed: bool  # the output may hold reasoning or calls
+    hidden_ids: frozenset[int]  # tokens that give no text
+
+    @property
+    def past_calls(self) -> int:
+        messages = self.job.input.messages if isinstance(self.job.input, Conversation) else ()
+        return sum(len(message.tool_calls) for message in messages)
+
+
+def make_plan(
+    job: Job,
+    model: GeneratingModel,
+    adapter: str | None,
+    sampling: Sampling,
+    tools: Sequence[Tool],
+    salt: str,
+) -> Plan:
+    """Render, tokenize and compile. Safe to call in a thread."""
+    prompts = fitting_prompts(job, model, salt)
+    chat = isinstance(job.input, Conversation)
+    tail = (prompts[0].text or "")[-PROMPT_TAIL:] if chat else ""
+    constraint = build_constraint(job, model, tools, tail) if is_constrained(job, tools) else None
+    if sampling.prompt_logprobs is not None:
+        _check_scores(
+            job, sum(len(prompt.ids) for prompt in prompts) * job.n * (1 + sampling.prompt_logprobs)
+        )
+    text_level = model.engine.description.text_level
+    requests = [
+        Request(
+            prompt.ids,
+            _fit(sampling, model.context_length - len(prompt.ids), number),
+            constraint,
+            adapter,
+            salt,
+            _remote_text(prompt, model) if text_level else None,
+        )
+        for prompt in prompts
+        for number in range(job.n)
+    ]
+    parsed = chat and needs_parser(model.syntax, tools)
+    return Plan(job, model, prompts, requests, tools, tail, parsed, _hidden_ids(job, model, parsed))
+
+
+def _fit(sampling: Sampling, room: int, number: int) -> Sampling:
+    """The sampling of a prompt's `number`th choice. A limit beyond the context is clamped, not refused."""
+    limit = min(sampling.max_tokens, room)
+    if limit == sampling.max_tokens >= sampling.min_tokens and (sampling.seed is None or not number):
+        return sampling
+    # A large odd stride, so that choice 1 of seed 7 is not choice 0 of seed 8.
+    seed = None if sampling.seed is None else (sampling.seed + number * 0x9E3779B97F4A7C15) % 2**63
+    return replace(sampling, max_tokens=limit, min_tokens=min(sampling.min_tokens, limit), seed=seed)
+
+
+def _check_scores(job: Job, scores: int) -> None:
+    if scores > MAX_SCORES:
+        raise InvalidRequest(
+            f"This request asks for {scores} prompt logprobs, where this server allows {MAX_SCORES}. "
+            "Send fewer prompts at once, or ask for fewer alternatives.",
+            job.param("prompt_logprobs"),
+            code="limit_exceeded",
+        )
+
+
+def _remote_text(prompt: Prompt, model: GeneratingModel) -> str:
+    """The prompt for an engine that tokenizes by itself, and so adds whatever the tokenizer puts in front."""
+    text = model.tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text
+    return text.removeprefix(model.tokenizer.decode(model.tokenizer.encode("", True)[:1]))
+
+
+def _hidden_ids(job: Job, model: GeneratingModel, parsed: bool) -> frozenset[int]:
+    if job.skip_special_tokens is None:
+        return frozenset(model.eos_token_ids)
+    if not job.skip_special_tokens:
+        return frozenset()
+    markers = "\0".join(model.syntax.markers) if parsed else ""
+    needed = {token for text, token in model.tokenizer.added_tokens.items() if text in markers}
+    return (model.tokenizer.special_ids - needed).union(model.eos_token_ids)

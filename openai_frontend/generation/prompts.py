@@ -1,0 +1,97 @@
+"""From a job's input to token ids that fit its model. Blocks for as long as the input is large."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from openai_frontend.errors import ContextLengthExceeded, InvalidRequest
+from openai_frontend.generation.constraints import callable_tools
+from openai_frontend.generation.job import Job
+from openai_frontend.generation.sampling import check_token_ids
+from openai_frontend.models.conversation import Conversation
+from openai_frontend.models.served import GeneratingModel, ServedModel
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: list[int]
+    text: str | None  # None when the client sent ids
+
+
+def input_size(job: Job) -> int:
+    """Roughly the characters to render and tokenize."""
+    if not isinstance(job.input, Conversation):
+        return sum(map(len, job.input))
+    size = 0
+    for message in job.input.messages:
+        size += 100 + len(message.content) + len(message.reasoning or "")
+        for call in message.tool_calls:
+            size += 100 + len(call.arguments)
+    return size + sum(1000 + len(tool.description or "") for tool in job.input.tools)
+
+
+def tokenize(job: Job, model: ServedModel, salt: str | None) -> list[Prompt]:
+    """The job's prompts. One may be longer than the context, but none is hopelessly so."""
+    if isinstance(job.input, Conversation):
+        return [_tokenize_conversation(job, job.input, model, salt)]
+    prompts = []
+    for prompt in job.input:
+        if isinstance(prompt, str):
+            _refuse_hopeless(len(prompt), job, model)
+            prompts.append(Prompt(model.tokenizer.encode(prompt, job.add_special_tokens), prompt))
+        else:
+            prompts.append(Prompt(prompt, None))
+    return prompts
+
+
+def fitting_prompts(job: Job, model: GeneratingModel, salt: str | None) -> list[Prompt]:
+    """The job's prompts, each of which leaves room for at least one token."""
+    description = model.engine.description
+    context = min(
+        description.context_length, (description.max_prompt_tokens or description.context_length) + 1
+    )
+    prompts = []
+    # One at a time, so that the first prompt that is too long spares us the rest.
+    for one in [job] if isinstance(job.input, Conversation) else (replace(job, input=[p]) for p in job.input):
+        [prompt] = tokenize(one, model, salt)
+        if len(prompt.ids) >= context:
+            raise ContextLengthExceeded(context, len(prompt.ids), job.input_param)
+        if not prompt.ids:
+            prompt = _start_of_text(job, model)
+        if prompt.text is None or model.tokenizer.size > model.vocab_size:
+            check_token_ids(prompt.ids, model.vocab_size, job.input_param)
+        prompts.append(prompt)
+    return prompts
+
+
+def _tokenize_conversation(
+    job: Job, conversation: Conversation, model: ServedModel, salt: str | None
+) -> Prompt:
+    if not isinstance(model, GeneratingModel) or model.template is None:
+        raise InvalidRequest(
+            f"The model `{job.model}` has no chat template. Use /v1/completions, "
+            "or start the server with --chat-template.",
+            job.input_param,
+        )
+    # A forced call is steered by its grammar, and keeps the prompt, and so the KV cache, of other turns.
+    # Otherwise the prompt is all that steers, so it shows only the tools that may be called.
+    if conversation.tools and job.tool_choice.mode != "required":
+        conversation = replace(conversation, tools=callable_tools(job))
+    rendered = model.template.render(conversation)
+    _refuse_hopeless(len(rendered.text), job, model)
+    return Prompt(model.tokenizer.encode_prompt(rendered, salt), rendered.text)
+
+
+def _refuse_hopeless(characters: int, job: Job, model: ServedModel) -> None:
+    """Tokenizing costs time and far more memory than the text, so it is skipped where it cannot help."""
+    fewest = -(-characters // model.tokenizer.longest_token)
+    if fewest > model.context_length:
+        raise ContextLengthExceeded(model.context_length, fewest, job.input_param, at_least=True)
+
+
+def _start_of_text(job: Job, model: GeneratingModel) -> Prompt:
+    """An empty prompt asks for the start of a new document."""
+    for token in (model.tokenizer.hf.bos_token_id, model.tokenizer.eos_token_id):
+        if token is not None and not isinstance(job.input, Conversation):
+            return Prompt([token], "")
+    raise InvalidRequest(f"`{job.input_param}` makes an empty prompt.", job.input_param)

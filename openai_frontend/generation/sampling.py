@@ -1,0 +1,131 @@
+"""From what a client asked for to what the engine is told: defaults, ranges, and what it can honour."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from engine.protocol import Feature, Sampling
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.job import Job
+from openai_frontend.models.metadata import DEFAULT_RANGES
+from openai_frontend.models.served import GeneratingModel
+
+# Options that a model may have defaults for, with the value at which each does nothing.
+NEUTRAL: dict[Feature, float] = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "repetition_penalty": 1.0,
+}
+MAX_BIAS = 100
+MAX_STOP_TOKEN_IDS = 256
+
+
+def unsupported(model: GeneratingModel, param: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"`{param}` is not supported: the {model.engine_kind} engine that serves this model cannot honour it.",
+        param,
+        code="unsupported_parameter",
+    )
+
+
+def choose_sampling(job: Job, model: GeneratingModel) -> Sampling:
+    """The job's sampling, with `max_tokens` not yet fitted to the room that a prompt leaves."""
+    options, description = job.options, model.engine.description
+    _check_ranges(job, model)
+    bias = {token: value for token, value in (options.logit_bias or {}).items() if value}
+    asked: dict[Feature, object] = {
+        "min_tokens": options.min_tokens,
+        "logit_bias": bias,
+        "logprobs": options.logprobs is not None,
+        "prompt_logprobs": options.prompt_logprobs is not None,
+        "stop_token_ids": set(options.stop_token_ids or ()).difference(model.eos_token_ids),
+        "ignore_eos": options.ignore_eos,
+    }
+    for feature, value in asked.items():
+        if value and feature not in description.features:
+            raise unsupported(model, job.param(feature))
+    temperature = options.temperature
+    if temperature is None:
+        temperature = model.metadata.defaults.get("temperature", 1.0)
+    return Sampling(
+        max_tokens=_max_tokens(job, model),
+        temperature=float(temperature),
+        seed=options.seed % 2**63 if options.seed is not None and "seed" in description.features else None,
+        min_tokens=options.min_tokens or 0,
+        logit_bias=bias,
+        logprobs=options.logprobs,
+        prompt_logprobs=options.prompt_logprobs,
+        eos_token_ids=model.eos_token_ids,
+        ignore_eos=bool(options.ignore_eos),
+        stop_token_ids=tuple(options.stop_token_ids or ()),
+        **_filters_and_penalties(job, model),
+    )
+
+
+def _filters_and_penalties(job: Job, model: GeneratingModel) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    for name, neutral in NEUTRAL.items():
+        default = model.metadata.defaults.get(name, neutral)
+        value = getattr(job.options, name)
+        if value is None:
+            value = default
+        own = value == default
+        if name == "top_k":
+            value = int(value) if 0 < value < model.vocab_size else 0
+        if name in model.engine.description.features:
+            chosen[name] = value
+        elif value != neutral and not own:
+            raise unsupported(model, job.param(name))
+    return chosen
+
+
+def _max_tokens(job: Job, model: GeneratingModel) -> int:
+    limit = job.options.max_tokens
+    if limit is None:
+        default = (
+            model.settings.default_max_tokens
+            or int(model.metadata.defaults.get("max_new_tokens", 0))
+            or job.fallback_max_tokens
+            or model.context_length
+        )
+        limit = max(default, job.options.min_tokens or 0)
+    return max(1, min(limit, model.settings.max_output_tokens or limit))
+
+
+def _check_ranges(job: Job, model: GeneratingModel) -> None:
+    """Dialects check their own ranges too; this is what protects the engine from all of them."""
+    options = job.options
+    most_logprobs = model.engine.description.max_logprobs
+    ranges: dict[str, tuple[float, float]] = {
+        **DEFAULT_RANGES,
+        "max_tokens": (0, math.inf),
+        "min_tokens": (0, math.inf if options.max_tokens is None else options.max_tokens),
+        "logprobs": (0, most_logprobs),
+        "prompt_logprobs": (0, most_logprobs),
+    }
+    for name, (low, high) in ranges.items():
+        value = getattr(options, name, None)
+        if value is not None and not low <= value <= high:
+            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise InvalidRequest(f"`{job.param(name)}` must be {bounds}, not {value}.", job.param(name))
+    if len(options.stop_token_ids or ()) > MAX_STOP_TOKEN_IDS:
+        raise InvalidRequest(f"`stop_token_ids` may hold at most {MAX_STOP_TOKEN_IDS} ids.", "stop_token_ids")
+    if options.stop_token_ids:
+        check_token_ids(list(options.stop_token_ids), model.vocab_size, "stop_token_ids")
+    if options.logit_bias:
+        check_token_ids(list(options.logit_bias), model.vocab_size, "logit_bias")
+        if not all(abs(bias) <= MAX_BIAS for bias in options.logit_bias.values()):
+            raise InvalidRequest(f"`logit_bias` values must be from -{MAX_BIAS} to {MAX_BIAS}.", "logit_bias")
+
+
+def check_token_ids(ids: list[int], vocab_size: int, param: str) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(
+                f"`{param}` holds the token id {token}; this model's ids are from 0 to {vocab_size - 1}.",
+                param,
+            )

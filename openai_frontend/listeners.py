@@ -1,0 +1,127 @@
+"""HTTP listeners: uvicorn on sockets that we bind, and without its signal handling."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from engine.errors import StartupError
+from openai_frontend.settings.server import HttpSettings
+
+BACKLOG = 4096
+STALLED_PEER_SECONDS = 60  # the kernel resets a connection whose peer takes no data for this long
+MAX_HEADER_BYTES = 128 << 10
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """Claim a port before the model loads, so that a busy one fails at once. Nothing listens on it yet."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_PEER_SECONDS * 1000)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(error, host, port, flag) from error
+    return listener
+
+
+def _cannot_listen(error: Exception, host: str, port: int, flag: str) -> StartupError:
+    if getattr(error, "errno", None) == errno.EADDRINUSE:
+        return StartupError(f"Port {port} is in use. Stop what listens there, or choose another with {flag}.")
+    return StartupError(f"Cannot listen on {host} port {port}: {error}. Check --host and {flag}.")
+
+
+def check_certificate(settings: HttpSettings) -> None:
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise StartupError("--ssl-keyfile needs --ssl-certfile.")
+    if settings.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        except OSError as error:
+            raise StartupError(
+                f"Cannot use the TLS certificate: {error}. Give --ssl-certfile and --ssl-keyfile as unencrypted PEM."
+            ) from error
+
+
+class BoundedProtocol(HttpToolsProtocol):
+    """uvicorn's fast parser keeps a request's line and headers whatever their size."""
+
+    _header_bytes: int | None = None  # None unless headers are being read
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._header_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+            if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response("The request's headers are too large.")
+
+
+class Listener(uvicorn.Server):
+    def __init__(self, app: ASGIApp, bound: socket.socket, settings: HttpSettings, **options: Any) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=BoundedProtocol,
+                ws="none",
+                lifespan="off",
+                backlog=BACKLOG,
+                timeout_keep_alive=settings.keep_alive_timeout,
+                timeout_graceful_shutdown=2,  # for the last error events; the drain came before
+                ssl_certfile=settings.ssl_certfile,
+                ssl_keyfile=settings.ssl_keyfile,
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                **options,
+            )
+        )
+        self._bound = bound
+        self._task: asyncio.Task[None] | None = None
+        host, port = bound.getsockname()[:2]
+        scheme = "https" if settings.ssl_certfile else "http"
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would close its listener at a signal, and sse-starlette would cut every stream."""
+        yield
+
+    async def __aenter__(self) -> Listener:
+        try:
+            self._bound.listen(BACKLOG)
+        except OSError as error:  # Somebody took the port while the model loaded.
+            raise _cannot_listen(error, *self._bound.getsockname()[:2], "its flag") from error
+        self._task = asyncio.create_task(self.serve([self._bound]))
+        while not self.started and not self._task.done():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        if self._task.done():
+            self._task.result()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.should_exit = True
+        if self._task:
+            with suppress(asyncio.CancelledError):
+                await self._task

@@ -1,0 +1,162 @@
+"""The models that the operator configured, by every name that they answer to."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine.errors import StartupError
+from openai_frontend.errors import ApiError, InvalidRequest, ModelNotFound, Unavailable
+from openai_frontend.models.loading import has_weights, load_model
+from openai_frontend.models.served import ServedModel
+from openai_frontend.settings import Settings
+from openai_frontend.settings.model import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+State = Literal["unloaded", "loading", "ready", "unloading"]
+UNLOAD_GRACE = 600.0  # seconds that running requests get to finish before an unload ends them
+
+
+@dataclass(eq=False)
+class Slot:
+    """A configured model, loaded or not."""
+
+    settings: ModelSettings
+    state: State = "unloaded"
+    model: ServedModel | None = None
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+@dataclass(frozen=True)
+class Name:
+    """What one name in a request stands for."""
+
+    id: str
+    slot: Slot
+    adapter: str | None = None
+
+    def permitted_by(self, allowed: frozenset[str] | None) -> bool:
+        """Allowing a model by any of its names allows them all, and its adapters."""
+        return allowed is None or self.id in allowed or not allowed.isdisjoint(self.slot.settings.names)
+
+
+def names_of(model: ModelSettings, separator: str | None) -> Iterator[tuple[str, str | None]]:
+    """Each name that a model answers to, with the adapter that it selects."""
+    for name in model.names:
+        yield name, None
+    for adapter in model.lora_modules:
+        if not model.triton_lora_names:
+            yield adapter, adapter
+        if separator:
+            yield f"{model.names[0]}{separator}{adapter}", adapter
+
+
+def runs_in_child(settings: Settings, model: ModelSettings) -> bool:
+    """Only a lone, fixed model shares the server's process: GPUs are chosen once for a process."""
+    alone = len(settings.models) == 1 and settings.model_control_mode == "none"
+    return has_weights(model) and (not alone or bool(model.devices))
+
+
+class Registry:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.slots = [Slot(model) for model in settings.models]
+        self._names: dict[str, Name] = {}
+        for slot in self.slots:
+            for name, adapter in names_of(slot.settings, settings.lora_separator):
+                if name in self._names:
+                    raise StartupError(f"Two models or adapters are named {name!r}. Rename one.")
+                self._names[name] = Name(name, slot, adapter)
+
+    def load_initial(self) -> None:
+        """Load what the server starts with. Blocks."""
+        wanted = self._settings.load_model
+        if unknown := [name for name in wanted if name != "*" and name not in self._names]:
+            raise StartupError(
+                f"--load-model: no model is named {unknown[0]!r}. Choose from {', '.join(self._names)}."
+            )
+        everything = self._settings.model_control_mode == "none" or "*" in wanted
+        for slot in self.slots:
+            if everything or any(self._names[name].slot is slot for name in wanted):
+                slot.model, slot.state = self._build(slot), "ready"
+
+    def models(self) -> list[ServedModel]:
+        return [slot.model for slot in self.slots if slot.model]
+
+    def names(self, allowed: frozenset[str] | None = None) -> list[Name]:
+        """The names that can be used now."""
+        return [n for n in self._names.values() if n.slot.state == "ready" and n.permitted_by(allowed)]
+
+    def default_name(self, allowed: frozenset[str] | None = None) -> str:
+        """For the routes where a request may leave the model out."""
+        if names := self.names(allowed):
+            return names[0].id
+        raise ModelNotFound("No model is loaded.", "model")
+
+    def find(self, name: str, allowed: frozenset[str] | None = None) -> tuple[ServedModel, str | None]:
+        """The model and adapter of a name. A model that is not allowed looks like one that does not exist."""
+        found = self._names.get(name)
+        if found and found.permitted_by(allowed):
+            if found.slot.model and found.slot.state == "ready":
+                return found.slot.model, found.adapter
+            if found.slot.state == "loading":
+                raise Unavailable(
+                    f"The model `{name}` is still loading.", "model", headers={"retry-after": "5"}
+                )
+            raise ModelNotFound(f"The model `{name}` is not loaded.", "model")
+        known = ", ".join(f"`{known.id}`" for known in self.names(allowed)[:10]) or "none"
+        raise ModelNotFound(f"The model `{name[:200]}` does not exist. Models served here: {known}.", "model")
+
+    async def load(self, name: str, allowed: frozenset[str] | None = None) -> ServedModel:
+        slot = self._controlled_slot(name, allowed)
+        async with slot.changing:
+            if slot.model:
+                raise InvalidRequest(f"The model `{name}` is already loaded.", "model")
+            slot.state = "loading"
+            try:
+                slot.model = await asyncio.to_thread(self._build, slot)
+            except StartupError as error:
+                raise ApiError(
+                    f"The model `{name}` could not be loaded: {error}", code="load_failed"
+                ) from error
+            finally:
+                slot.state = "ready" if slot.model else "unloaded"
+            logger.info("Loaded %s", name)
+            return slot.model
+
+    async def unload(self, name: str, allowed: frozenset[str] | None = None) -> None:
+        """Take no more requests, let the running ones finish, then free the model."""
+        slot = self._controlled_slot(name, allowed)
+        async with slot.changing:
+            if slot.model is None:
+                raise InvalidRequest(f"The model `{name}` is not loaded.", "model")
+            slot.state = "unloading"
+            clock = asyncio.get_running_loop().time
+            deadline = clock() + UNLOAD_GRACE
+            try:
+                while slot.model.users and clock() < deadline:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+                await slot.model.engine.close()
+            finally:
+                slot.model, slot.state = None, "unloaded"
+            logger.info("Unloaded %s", name)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(model.engine.close() for model in self.models()))
+
+    def _build(self, slot: Slot) -> ServedModel:
+        return load_model(slot.settings, in_child=runs_in_child(self._settings, slot.settings))
+
+    def _controlled_slot(self, name: str, allowed: frozenset[str] | None) -> Slot:
+        if self._settings.model_control_mode != "explicit":
+            raise InvalidRequest(
+                "Loading and unloading need a server started with --model-control-mode explicit."
+            )
+        found = self._names.get(name)
+        if found is None or found.adapter or not found.permitted_by(allowed):
+            raise ModelNotFound(f"No configured model is named `{name[:200]}`.", "model")
+        return found.slot
