@@ -1,0 +1,38 @@
+"""A real Redis or Valkey server on loopback, for slow tests."""
+
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def redis_server(port=None):
+    """Yields the URL of an empty server that saves nothing. Pass a `port` to bring one back after an outage."""
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    assert program, "This test needs redis-server or valkey-server on the PATH."
+    port = port or free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        log.touch()
+        options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--logfile", str(log)]
+        process = subprocess.Popen([program, *options], cwd=folder)
+        try:
+            deadline = time.monotonic() + 60
+            while "Ready to accept connections" not in log.read_text():
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.02)
+            yield f"redis://127.0.0.1:{port}/0"
+        finally:
+            process.kill()
+            process.wait()
