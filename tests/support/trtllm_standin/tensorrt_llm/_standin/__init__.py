@@ -1,0 +1,1 @@
+"""The workings of the stand-in, which the real library does not have."""
