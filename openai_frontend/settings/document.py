@@ -49,8 +49,9 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise StartupError(f"{path}, line {line}: is not UTF-8. Save the file as UTF-8.") from None
     text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    # Text pasted from a web page is often indented with no-break spaces.
-    return re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    if text.startswith("```"):
+        raise StartupError(f"{path}, line 1: remove the ``` lines around the text.")
+    return text.replace("\xa0", " ")  # text pasted from a web page often has no-break spaces
 
 
 def _json_as_yaml(text: str, path: Path) -> str:
@@ -58,7 +59,12 @@ def _json_as_yaml(text: str, path: Path) -> str:
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        raise StartupError(f"{path}, line {error.lineno}: is not valid JSON: {error.msg}.") from None
+        problem = error.msg
+        if text.startswith(("//", "/*", "#"), error.pos):
+            problem = "it allows no comments"
+        elif text.startswith(("}", "]"), error.pos) and text[: error.pos].rstrip().endswith(","):
+            problem = "remove the comma after the last item"
+        raise StartupError(f"{path}, line {error.lineno}: is not valid JSON: {problem}.") from None
     except RecursionError:
         raise StartupError(f"{path}: is nested too deeply.") from None
 
@@ -72,7 +78,7 @@ def _json_as_yaml(text: str, path: Path) -> str:
 
 def _syntax_mistake(path: Path, text: str, error: yaml.MarkedYAMLError) -> StartupError:
     """PyYAML's own message quotes the line, which may hold a key."""
-    problem = re.sub(r""" ?(['"])[^'"<]{3,}\1""", "", error.problem or "cannot be parsed")
+    problem = re.sub(r"(alias|tag|handle) ['\"].*", r"\1", error.problem or "cannot be parsed")
     mark = error.problem_mark
     if error.context_mark and (error.context or "").startswith("while scanning a"):
         mark = error.context_mark  # where the unfinished key or quote began

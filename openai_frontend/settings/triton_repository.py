@@ -141,7 +141,7 @@ def _from_llm_api(options: dict[str, Entry], document: Entry) -> dict[str, Entry
     entries = {_LLM_API[key]: entry for key, entry in options.items() if key in _LLM_API}
     # triton_config sets Triton's own batching and streaming, which have no part here.
     rest = {key: entry for key, entry in options.items() if key not in (*_LLM_API, "triton_config")}
-    if "backend" in rest and rest["backend"].value == "pytorch":
+    if "backend" in rest and rest["backend"].text().lower() == "pytorch":
         del rest["backend"]
     if rest:
         entries["llm_options"] = replace(document, value=rest)

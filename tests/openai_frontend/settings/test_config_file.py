@@ -63,7 +63,7 @@ def test_a_flag_is_a_default_that_a_model_may_override(read):
         CONFIG.encode("utf-16"),
         CONFIG.encode("utf-16-be"),
         CONFIG.replace("\n", "\r\n"),
-        CONFIG.replace("  ", "\xa0\xa0"),
+        CONFIG.replace(" ", "\xa0"),
         CONFIG.replace("max_body_bytes", "max-body-bytes").replace("key_env", "key-env"),
         "---\n" + CONFIG.replace("version: 1\n", "host:\n"),
     ],
@@ -108,6 +108,7 @@ def test_paths_start_at_the_file(read, tmp_path):
     ("old", "new", "words"),
     [
         ("version: 1", "version: 2\nnovelty: 1", "line 1: version: this release reads version 1"),
+        ("version: 1", "```yaml", "line 1: remove the ``` lines"),
         ("port:", "prot:", "line 2: prot: is not a known key here. Did you mean port?"),
         ("8000", "eighty", "line 2: port: expected a whole number"),
         ("8000", "8.000", "line 2: port: 8.000 could mean two numbers"),

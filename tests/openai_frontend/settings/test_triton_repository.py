@@ -103,6 +103,8 @@ def test_backend_chooses_between_two_files(read):
         ({"a/1/model.json": {"model": "m", "max_model_length": 1}}, "Did you mean max_model_len?"),
         ({"a/1/model.json": {"model": "m", "enable_lora": True}}, "multi_lora.json: cannot be read"),
         ({"a/1/model.json": '{\n"model": "m",,\n}'}, "model.json, line 2: is not valid JSON"),
+        ({"a/1/model.json": '{"model": "m",}'}, "comma"),
+        ({"a/1/model.json": '// llama\n{"model": "m"}'}, "it allows no comments"),
         ({"a/1/model.yaml": "backend: pytorch"}, "needs `model`"),
         ({"a/1/model.yaml": "model: ${model_dir}"}, "line 1: model: is still the template's placeholder"),
         ({"a/1/model.yaml": "model: m\nmax_seq_len: long"}, "line 2: max_seq_len: expected a whole number"),
