@@ -11,6 +11,8 @@ from openai_frontend.models.template.habits import Habits, Turn
 from openai_frontend.models.template.quoting import Quoter
 from tool_parsers import Syntax
 
+STANDS_IN = "stands_in"  # the key that marks a user's turn which is really a tool's result
+
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _DEEPEST = 64  # levels of nesting; templates walk arguments by recursion
 
@@ -84,7 +86,7 @@ class CallWriter:
             return {
                 "role": "user",
                 "content": f"<tool_response>\n{content}\n</tool_response>",
-                "is_result": True,
+                STANDS_IN: True,
             }
         name = self._quoter.text(name or "tool")
         return {"role": "tool", "content": content, "tool_call_id": call_id, "name": name}

@@ -83,8 +83,12 @@ def find_habits(jinja: Jinja, *, with_tools: bool, native_calls: bool) -> Habits
         later_developer=developer and probe.takes("system", "developer", "user", "developer"),
         repeated_users=probe.takes("user", "user", "assistant", "user", "user"),
         repeated_assistants=probe.takes("user", "assistant", "assistant", "user"),
-        assistant_first=probe.takes("assistant", "user") and probe.takes("system", "assistant", "user"),
-        no_user=probe.takes("system"),
+        assistant_first=all(
+            probe.keeps(*system, *opening, user)
+            for system in ([], _turns("system"))
+            for opening in ([reply], [call, first, last] if results else [call])
+        ),
+        no_user=probe.takes("system") and probe.takes("assistant"),
         empty_reply="" if probe.keeps(user, {**reply, "content": ""}, follow_up) else " ",
         reasoning_key=probe.find_reasoning_key([user, reply], [user, call, first]),
         tools=probe.tools is not None,
@@ -118,7 +122,7 @@ class _Probe:
             function = {"name": "zqfunction", "description": "zqpurpose", "parameters": _PARAMETERS}
             self.tools = [{"type": "function", "function": function}]
             prompts = (self._render(_turns(*roles)) for roles in (["user"], ["system", "user"]))
-            if not all("zqfunction" in prompt and "zqkey" in prompt for prompt in prompts):
+            if not all(word in prompt for prompt in prompts for word in ("zqpurpose", "zqkey")):
                 self.tools = None
 
     def takes(self, *roles: str) -> bool:
@@ -128,7 +132,7 @@ class _Probe:
         prompt = self._render(list(turns))
         words = [turn["content"] for turn in turns]
         words += [f"zqvalue{number}" for turn in turns for number in range(len(turn.get("tool_calls", ())))]
-        return all(word in prompt for word in words)
+        return all(word in prompt for word in words) and (self.tools is None or "zqpurpose" in prompt)
 
     def call(self, *numbers: int) -> Turn:
         calls = []
@@ -144,11 +148,14 @@ class _Probe:
         return {"role": "tool", "content": content, "tool_call_id": _IDS[number], "name": "zqfunction"}
 
     def find_call_form(self) -> bool:
-        """Whether calls are printed at all. Arguments go as a dict, unless that fails or comes out as Python."""
+        """Whether calls are printed. Arguments go as a dict, unless that fails or comes out as Python."""
         for self.string_arguments in (False, True):
             prompt = self._render([*_turns("user"), self.call(0)])
             if "zqvalue0" in prompt and "{'zqkey': 'zqvalue0'}" not in prompt:
-                return True
+                # Some templates frame only the first turn of calls, which shows in the later ones' lost text.
+                first, second = ({**self.call(0), "content": text} for text in ("zqearly", "zqlate"))
+                prompt = self._render([*_turns("user"), first, self.result(0), second, self.result(0)])
+                return "zqlate" in prompt or "zqearly" not in prompt
         self.string_arguments = False
         return False
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from openai_frontend.errors import InvalidRequest
 from openai_frontend.models.conversation import Message
-from openai_frontend.models.template.calls import CallWriter
+from openai_frontend.models.template.calls import STANDS_IN, CallWriter
 from openai_frontend.models.template.habits import Habits, Turn, as_parts, with_reasoning
 from openai_frontend.models.template.quoting import Quoter
 from tool_parsers import Syntax
@@ -33,6 +34,9 @@ class History:
                 turns.insert(0, {"role": "system", "content": description})
         turns = self._alternate(self._place_instructions(turns))
         if tail:
+            if messages[-1].role in _INSTRUCTING and turns[-1]["role"] not in _INSTRUCTING:
+                message = "The model's chat template cannot continue a system message in this place."
+                raise InvalidRequest(message, "continue_final_message")
             turns[-1]["content"] += tail
         if (key := self.habits.reasoning_key) != _REASONING:
             for index, turn in enumerate(turns):
@@ -115,7 +119,8 @@ class History:
         for turn in self._joined(turns):
             role = turn["role"]
             if role == "user":
-                if previous == "tool" and not habits.user_after_result:
+                repeats = previous == "user" and not habits.repeated_users
+                if repeats or (previous == "tool" and not habits.user_after_result):
                     result.append({"role": "assistant", "content": habits.empty_reply})
             elif role not in _INSTRUCTING:
                 repeats = role == previous == "assistant" and not habits.repeated_assistants
@@ -123,9 +128,13 @@ class History:
                     result.append({"role": "user", "content": ""})
                 if role == "assistant" and not turn["content"] and "tool_calls" not in turn:
                     turn["content"] = habits.empty_reply
-            previous = previous if role in _INSTRUCTING else role
+            if "tool_calls" in turn and habits.results and not habits.user_after_result:
+                previous = "tool"  # Answered or not, such a template does not count a call as the reply.
+            elif role not in _INSTRUCTING:
+                previous = role
             result.append(turn)
-        if not habits.no_user and not any(turn["role"] == "user" for turn in result):
+        asked = [not turn.pop(STANDS_IN, False) for turn in result if turn["role"] == "user"]
+        if not habits.no_user and not any(asked) and (habits.repeated_users or not asked):
             first = next(
                 (at for at, turn in enumerate(result) if turn["role"] not in _INSTRUCTING), len(result)
             )
@@ -136,8 +145,6 @@ class History:
         joined: list[Turn] = []
         for kind, group in groupby(turns, self._joining_kind):
             run = list(group)
-            for turn in run:
-                turn.pop("is_result", None)
             if kind is None or len(run) == 1:
                 joined += run
                 continue
@@ -150,7 +157,7 @@ class History:
         """Neighbours of one kind become one message. None is for those that stay apart."""
         habits, role = self.habits, turn["role"]
         if role == "user":
-            return "user" if not habits.repeated_users else "result" if "is_result" in turn else None
+            return "user" if not habits.repeated_users else "result" if STANDS_IN in turn else None
         if role == "assistant":
             return None if habits.repeated_assistants or "tool_calls" in turn else role
         return role if role == "tool" and not habits.repeated_results else None

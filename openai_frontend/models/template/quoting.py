@@ -16,7 +16,8 @@ from openai_frontend.models.text import Prompt, Tokenizer
 from openai_frontend.models.text.finder import TokenFinder
 from openai_frontend.models.text.prompt import well_formed
 
-_CONTROL_LIKE = re.compile(r"<[|｜].*>|<.*[|｜]>|[<\[].*(think|tool_).*[>\]]", re.IGNORECASE)
+_BARRED = re.compile("<[|｜].*>|<.*[|｜]>")
+_CONTROL_LIKE = re.compile(rf"{_BARRED.pattern}|[<\[].*(think|tool_).*[>\]]", re.IGNORECASE)
 _THINKING = re.compile("think|thought|reason|channel", re.IGNORECASE)
 
 
@@ -42,25 +43,39 @@ class Quoter:
             token
             for token in controls
             if (token in plain_chat and not _THINKING.search(token))
-            or (token in special and token not in marker_text)
+            or ((token in special or _BARRED.fullmatch(token)) and token not in marker_text)
             or tokenizer.added_tokens[token] == tokenizer.eos_token_id
         }
         self._controls = TokenFinder(controls)
-        self._framing = TokenFinder(framing)
+        self._framing = frozenset(framing)
+        self._heads = frozenset(token[:end] for token in framing for end in range(1, len(token)))
+        self._longest_head = max(map(len, self._heads), default=0)
         self._seal = new_seal()
 
     def text(self, text: str) -> str:
         """For text from outside, in which no control token counts."""
-        return self._sealed(text, self._controls)
+        if not self._controls.may_occur(text):
+            return text
+        return self._sealed(text, [start for start, _ in self._controls.scan(text)])
 
     def own_text(self, text: str) -> str:
         """For the system's and the assistant's text, which may hold calls and reasoning, but no other turn."""
-        return self._sealed(text, self._framing)
+        if not self._controls.may_occur(text):
+            return text
+        starts = set()
+        for start, token in self._controls.scan(text):
+            if token in self._framing:
+                starts.add(start)
+            else:
+                # Templates cut reasoning out and join what is left, which could complete a token begun here.
+                before = range(max(start - self._longest_head, 0), start)
+                starts.update(at for at in before if text[at:start] in self._heads)
+        return self._sealed(text, sorted(starts))
 
     def data(self, value: Any) -> Any:
         """`text`, for every string and key in a JSON value."""
         if isinstance(value, str):
-            return self._sealed(value, self._controls)
+            return self.text(value)
         if isinstance(value, (dict, Mapping)):
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
@@ -72,10 +87,8 @@ class Quoter:
         quoted = tuple(end - 1 for end in accumulate(map(len, parts[:-1])))
         return Prompt(well_formed("".join(parts)), quoted)
 
-    def _sealed(self, text: str, finder: TokenFinder) -> str:
-        if not finder.may_occur(text):
+    def _sealed(self, text: str, starts: list[int]) -> str:
+        if not starts:
             return text
-        cuts = [start + 1 for start, _ in finder.scan(text)]
-        if not cuts:
-            return text
+        cuts = [start + 1 for start in starts]
         return self._seal.join([text[start:end] for start, end in pairwise([0, *cuts, len(text)])])

@@ -67,7 +67,7 @@ class FastokensEncoder:
     def encode(self, text: str, add_special_tokens: bool) -> Sequence[int]:
         try:
             packed, _ = self._fast.encode_batch_flat([text], add_special_tokens)
-        except ValueError:
+        except Exception:  # such as a regex that ran out of stack
             return self._reference.encode(text, add_special_tokens)
         return array("I", packed)
 

@@ -33,7 +33,10 @@ def load_pretrained(folder: str, trust_remote_code: bool) -> Any:
     finally:
         logger.removeFilter(_is_news)
     # Given a config.json alone, transformers 5 builds a tokenizer that knows only its special tokens.
-    if not set(hf.encode("a cat", add_special_tokens=False)) - set(hf.all_special_ids) or len(hf) < 32:
+    if (
+        not set(hf.encode("a cat", add_special_tokens=False, verbose=False)) - set(hf.all_special_ids)
+        or len(hf) < 32
+    ):
         raise StartupError(f"{folder} holds no vocabulary. Name a model that has one with --tokenizer.")
     return hf
 

@@ -23,7 +23,7 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         self.texts: dict[int, str] = {}  # the tokens that are whole characters
 
-        ids = hf.encode(PROSE, add_special_tokens=False)
+        ids = hf.encode(PROSE, add_special_tokens=False, verbose=False)
         tokens = hf.convert_ids_to_tokens([token_id for token_id in ids if token_id not in self._added])
         self._anchor = tokens[0]
         self._anchor_text = self._join([self._anchor])
@@ -33,8 +33,10 @@ class Vocabulary:
         self.drops_first_space = False
         for read in (_read_byte_level, _read_sentencepiece, _read_raw, self._read_in_context):
             joined = b"".join(map(read, tokens))
-            if joined in (expected, b" " + expected):
-                self._read, self.is_table, self.drops_first_space = read, True, joined != expected
+            # Some Python tokenizers leave byte tokens undecoded, so giving back the sample is proof too.
+            if joined in (expected, b" " + expected) or joined.split() == PROSE.encode().split():
+                self._read, self.is_table = read, True
+                self.drops_first_space = joined.startswith(b" ") and not expected.startswith(b" ")
                 break
 
     def token_bytes(self, token_id: int) -> bytes:
