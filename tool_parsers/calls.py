@@ -53,7 +53,7 @@ class CallReader:
             if form.closing and (yield from reader.ahead(literals(form.closing)[0], or_end=True)):
                 yield from self._close(form.closing)
                 return
-            self.owed.update(filter(is_marker, form.closing))
+            self.owed.update(piece for other in forms for piece in other.closing if is_marker(piece))
             head = form.head
             reader.record()
         self._output.text.write(reader.recorded())

@@ -143,6 +143,7 @@ class Literal:
         reader = self._reader
         if quote := (yield from reader.take(*self._quotes)):
             return (yield from self._string(quote))
+        reader.drop_cut(self._raw_quote)
         if opener := (yield from reader.sees("{", "[", "(")):
             if len(self._open) == MAX_DEPTH:
                 return False
@@ -181,7 +182,7 @@ class Literal:
         def plain(text: str) -> None:
             write(quoted(text)[1:-1])
 
-        while stop := (yield from reader.until(stops, plain)):
+        while stop := (yield from reader.until(stops, plain, expected=True)):
             reader.advance(len(stop))
             if stop == quote:
                 return True

@@ -144,8 +144,7 @@ class PairsReader:
         yield from literal.read()
         rest = [literal.leftover]
         whole = yield from self._raw(rest.append)
-        if not (reader.cut_here and self._pairs.close.startswith("".join(rest).strip())):
-            self.leftover += "".join(rest).rstrip()
+        self.leftover += "".join(rest).rstrip()
         if not literal.whole:
             self._output.calls_complete = False
         return whole
@@ -156,7 +155,7 @@ class PairsReader:
         stops: tuple[str, ...] = (pad + close, pad + self._tail[0])
         if pad:
             stops += (close, pad + self._opener)
-        while stop := (yield from reader.until(stops, sink)):
+        while stop := (yield from reader.until(stops, sink, expected=True)):
             if stop.endswith(close):
                 reader.advance(len(stop))
                 if (yield from self._value_may_end()):

@@ -125,13 +125,18 @@ class Reader:
             return len((yield from self.peek(skip + 1))) == skip
         return True
 
-    def drop_cut(self, *options: str) -> None:
+    def drop_cut(self, *options: str) -> bool:
         """Discard half of an expected marker, where the output was cut in it."""
-        if self.cut_short and any(self._ends_in(option, 0) for option in options):
+        cut = self.cut_short and any(self._ends_in(option, 0) for option in options)
+        if cut:
             self._at = len(self._buffer)
+        return cut
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Waits[str]:
-        """Pass text to the sink up to one of the markers, which is returned unread; "" at the end."""
+    def until(self, markers: tuple[str, ...], sink: Sink, expected: bool = False) -> Waits[str]:
+        """Pass text to the sink up to one of the markers, which is returned unread; "" at the end.
+
+        `expected`: one of them has to come, so half of one where the output was cut is not text.
+        """
         search = _searches(markers)
         while True:
             found = search(self._buffer, self._at)
@@ -140,7 +145,8 @@ class Reader:
             if found:
                 if marker := (yield from self.sees(*markers)):
                     return marker
-                sink(self.advance(1))
+                if not (expected and self.drop_cut(*markers)):
+                    sink(self.advance(1))
             elif self.ended:
                 return ""
             else:

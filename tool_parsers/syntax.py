@@ -90,8 +90,8 @@ def choose_syntax(
     name, form = chosen or ("hermes", HERMES)
     family = FAMILIES[name]
     candidates = (family.thinking, FAMILIES["hermes"].thinking)
-    in_template = [thinking for thinking in candidates if thinking.close in template]
-    in_vocabulary = [thinking for thinking in candidates if thinking.close in vocabulary]
+    in_template = [one for one in candidates if one.open in template or one.close in template]
+    in_vocabulary = [one for one in candidates if one.close in vocabulary]
     # Channels belong to the format, so they need no other sign.
     built_in = [family.thinking] if family.channels or family.thinking.anywhere else []
     if reasoning == "none":
