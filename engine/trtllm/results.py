@@ -84,7 +84,9 @@ def _scored(token: int, entry: Mapping[int, Any], alternatives: int) -> TokenLog
     logprob = NOT_IN_TOP if own is None else own.logprob
     if not alternatives:
         return TokenLogprobs(logprob)
-    top = sorted(((other, score.logprob) for other, score in entry.items()), key=lambda pair: -pair[1])
+    # A token that a constraint or a bias ruled out can be listed at minus infinity, which JSON cannot carry.
+    top = [(other, score.logprob) for other, score in entry.items() if score.logprob > NOT_IN_TOP]
+    top.sort(key=lambda pair: -pair[1])
     return TokenLogprobs(logprob, tuple(top[:alternatives]))
 
 

@@ -15,6 +15,7 @@ from engine.trtllm.library import Library
 MAX_LOGPROBS = 20
 
 _NEVER = -1e30  # a bias that rules a token out, and unlike minus infinity cannot lead to NaN
+_AS_GOOD_AS_ZERO = 1e-6  # a temperature or top_p; far below it, float32 overflows or rounds to 0
 _GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "grammar": "grammar"}
 
 
@@ -127,11 +128,10 @@ class Submitter:
         return self._llm.generate_async(**arguments)
 
     def _heeds_eos(self, request: Request) -> bool:
-        sampling = request.sampling
-        return not sampling.ignore_eos and self.end_id(request) in self.ending_ids(request)
+        return not request.sampling.ignore_eos and self.end_id(request) in self.ending_ids(request)
 
     def _choice(self, sampling: Sampling, continued: bool) -> dict[str, Any]:
-        if sampling.temperature == 0 or sampling.top_p == 0 or sampling.top_k == 1:
+        if min(sampling.temperature, sampling.top_p) <= _AS_GOOD_AS_ZERO or sampling.top_k == 1:
             return {"temperature": 0.0, "top_k": 1}  # a top_p of 0 would fail
         # With none of these three given, the engine would be greedy.
         fields: dict[str, Any] = {
@@ -139,7 +139,7 @@ class Submitter:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k if sampling.top_k < self._description.vocab_size else 0,
         }
-        if sampling.min_p:
+        if sampling.min_p and "min_p" in self._description.features:
             fields["min_p"] = sampling.min_p
         if sampling.seed is not None:
             fields["seed"] = sampling.seed ^ continued  # a continuation must not draw the same numbers again
@@ -148,13 +148,11 @@ class Submitter:
         return fields
 
     def _penalties(self, request: Request) -> dict[str, Any]:
-        sampling = request.sampling
+        sampling, features = request.sampling, self._description.features
         fields: dict[str, Any] = {}
-        if sampling.repetition_penalty != 1:
+        if sampling.repetition_penalty != 1 and "repetition_penalty" in features:
             fields["repetition_penalty"] = sampling.repetition_penalty
-        if (sampling.presence_penalty or sampling.frequency_penalty) and (
-            "presence_penalty" in self._description.features
-        ):
+        if (sampling.presence_penalty or sampling.frequency_penalty) and "presence_penalty" in features:
             fields["presence_penalty"] = sampling.presence_penalty
             fields["frequency_penalty"] = sampling.frequency_penalty
             fields["prompt_ignore_length"] = len(request.prompt_ids)
