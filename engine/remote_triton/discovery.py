@@ -1,0 +1,104 @@
+"""Choosing a model on the server, and the backend that fits its tensors. Everything here blocks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from engine.errors import EngineUnavailable, StartupError
+from engine.protocol import Request, Sampling
+from engine.remote_triton.backend import Backend
+from engine.remote_triton.executor import Pipeline, TokenModel
+from engine.remote_triton.llm_backends import LlmApi, Vllm
+from engine.remote_triton.model import read_model
+from engine.tensors import TensorError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+TIMEOUT = 10.0  # seconds for the server to answer a question about itself
+BACKENDS = (TokenModel, Vllm, LlmApi, Pipeline)
+MAX_LISTED = 20
+
+
+class Discovery:
+    """Raises `EngineUnavailable` for what time may mend, and `StartupError` for what the operator must."""
+
+    def __init__(self, client: Any, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
+        self._client, self._tokenizer, self._vocab_size = client, tokenizer, vocab_size
+
+    def find(self, name: str) -> Backend:
+        if name and self._client.is_model_ready(name, client_timeout=TIMEOUT):
+            return self._backend(name)
+        index = self._client.get_model_repository_index(client_timeout=TIMEOUT).models
+        if any(model.name == name if name else model.state == "LOADING" for model in index):
+            raise EngineUnavailable(f"{name} is not ready" if name else "its models are still loading")
+        ready = sorted({model.name for model in index if model.state == "READY"})
+        if not ready and not self._client.is_server_ready(client_timeout=TIMEOUT):
+            raise EngineUnavailable("it is not ready")
+        if name:
+            raise StartupError(
+                f"The Triton server has no model {name}. Its ready models are: {_listed(ready)}. "
+                "Choose one with --triton-model."
+            )
+        return self._only_suitable(ready)
+
+    def _only_suitable(self, ready: list[str]) -> Backend:
+        suitable = []
+        for name in ready:
+            try:
+                suitable.append(self._backend(name))
+            except StartupError:
+                continue
+        if len(suitable) == 1:
+            return suitable[0]
+        if suitable:
+            names = [
+                each.model.name + ("" if each.text_level else " (token-level, the best)") for each in suitable
+            ]
+            raise StartupError(
+                f"The Triton server has several language models: {_listed(names)}. Choose one with --triton-model."
+            )
+        raise StartupError(
+            f"The Triton server has no language model that this engine can use. Its ready models are: "
+            f"{_listed(ready)}. Name one with --triton-model to see why."
+        )
+
+    def _backend(self, name: str) -> Backend:
+        model = read_model(self._client, name, TIMEOUT)
+        for kind in BACKENDS:
+            if kind.marks <= model.inputs.keys() and kind.outputs[0] in model.outputs:
+                backend = kind(model, self._tokenizer, self._vocab_size)
+                _check(backend)
+                return backend
+        raise StartupError(
+            f"The Triton model {name} has the tensors of neither a TensorRT-LLM nor a vLLM backend "
+            f"(its inputs are: {_listed(list(model.inputs))}). Choose another with --triton-model."
+        )
+
+
+def _check(backend: Backend) -> None:
+    """Refuse now a model that would fail every request."""
+    model = backend.model
+    try:
+        sent = {
+            tensor.name()
+            for tensor in model.encode(backend.values(Request([0], Sampling(1), prompt_text="a")))
+        }
+    except TensorError as error:
+        raise StartupError(
+            f"The Triton model {model.name} has an input of an unusual type: {error}"
+        ) from error
+    if missing := [name for name, tensor in model.inputs.items() if tensor.required and name not in sent]:
+        raise StartupError(
+            f"The Triton model {model.name} requires inputs that this engine does not send: {_listed(missing)}. "
+            "Make them optional, or choose another model with --triton-model."
+        )
+    if backend.echoes():
+        raise StartupError(
+            f"The Triton model {model.name} repeats the prompt in its output. "
+            "Give it the input or the parameter exclude_input_in_output."
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:MAX_LISTED]) + ", ..." * (len(names) > MAX_LISTED) or "none"

@@ -1,0 +1,105 @@
+"""A thread that knows whether the remote model can be used, and finds it again when it comes back.
+
+It is a thread because the engine is built before it meets its event loop, and a server that was down at
+start-up must be found without waiting for a request.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tritonclient.grpc import InferenceServerClient
+from tritonclient.utils import InferenceServerException
+
+from engine.config import EngineConfig
+from engine.errors import EngineUnavailable, StartupError
+from engine.remote_triton.address import Address
+from engine.remote_triton.backend import Backend
+from engine.remote_triton.discovery import TIMEOUT, Discovery
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+INTERVAL = 0.5  # seconds between checks
+UNREACHABLE = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED", "StatusCode.CANCELLED")
+
+
+class Unreachable(EngineUnavailable):
+    pass
+
+
+class Watch:
+    def __init__(
+        self,
+        address: Address,
+        config: EngineConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        on_unreachable: Callable[[], None],
+    ) -> None:
+        """Looks once before it returns. `on_unreachable` is called on the thread, after each such check."""
+        self.backend: Backend | None = None  # None while the model cannot be used
+        self.first: Backend | None = None  # the model as first found, which callers have been told of
+        self._target, self._name, self._on_unreachable = address.target, config.model, on_unreachable
+        self._client = InferenceServerClient(**address.client_arguments(patient=False))
+        self._discovery = Discovery(self._client, tokenizer, config.vocab_size)
+        self._problem: type[Exception] | None = None
+        self._stopping = threading.Event()
+        try:
+            self._check()
+        except EngineUnavailable as problem:
+            self._lose(problem)
+        except StartupError:
+            self._client.close()
+            raise
+        threading.Thread(target=self._run, name="triton-watch", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(INTERVAL):
+            try:
+                self._check()
+            except Exception as problem:  # whatever the server says, the watch must outlive it
+                self._lose(problem)
+        self._client.close()
+
+    def _check(self) -> None:
+        try:
+            if self.backend is None:
+                self._adopt(self._discovery.find(self._name))
+            elif not self._client.is_model_ready(self._name, client_timeout=TIMEOUT):
+                raise EngineUnavailable(f"{self._name} is not ready")
+        except InferenceServerException as error:
+            detail = " ".join(str(error.message()).split())
+            if error.status() in UNREACHABLE:
+                raise Unreachable(detail) from error
+            raise StartupError(
+                f"The server at {self._target} refused to describe its models ({detail}). "
+                "Check --triton-url and --triton-model."
+            ) from error
+
+    def _adopt(self, backend: Backend) -> None:
+        first, name = self.first or backend, backend.model.name
+        if backend.text_level != first.text_level or not backend.features() >= first.features():
+            raise StartupError(
+                f"{name} has come back with other tensors or fewer features. Restart to use it."
+            )
+        logger.info("Triton at %s serves %s, as %s", self._target, name, backend.kind)
+        for caveat in backend.caveats() if self.first is None else ():
+            logger.warning("The Triton model %s %s", name, caveat)
+        self._name, self._problem, self.first = name, None, first
+        self.backend = backend
+
+    def _lose(self, problem: Exception) -> None:
+        self.backend = None
+        if type(problem) is not self._problem:
+            logger.warning("Waiting for the Triton server at %s: %s", self._target, problem)
+        self._problem = type(problem)
+        if isinstance(problem, Unreachable):
+            self._on_unreachable()
