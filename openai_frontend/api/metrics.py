@@ -1,3 +1,18 @@
+"""The route that Prometheus scrapes."""
+
+from __future__ import annotations
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+
 from openai_frontend.api.routing import json_router
+from openai_frontend.api.services import services_of
+from openai_frontend.operations.metrics import CONTENT_TYPE
 
 router = json_router("Operations")
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> PlainTextResponse:
+    """Metrics in Prometheus's text format."""
+    return PlainTextResponse(services_of(request).operations.metrics.render(), media_type=CONTENT_TYPE)

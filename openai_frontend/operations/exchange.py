@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from openai_frontend.errors import ApiError
 from openai_frontend.models.served import ServedModel
+
+CLIENT_LEFT = 499  # nginx's status for it
+PLAIN_PATH = re.compile(r"[\w./-]{1,200}", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +45,10 @@ class Exchange:
     response_headers: dict[str, str] = field(default_factory=dict)
     cleanups: list[Callable[[], object]] = field(default_factory=list)  # run last to first at the end
 
+    routine: bool = False  # a health check or a scrape: not counted or traced, and logged only at debug
+    counted: bool = False  # against its caller's request rate
+    reserved_tokens: int = 0  # against its caller's token rate
+
     model: ServedModel | None = None
     requested_model: str | None = None  # set with `model`: the alias or adapter that was named
     operation: str | None = None  # "chat", "text_completion", "embeddings" or "rerank"
@@ -56,3 +65,19 @@ class Exchange:
     status: int | None = None  # in HTTP's numbers, whatever the transport; None if nothing was sent
     error: ApiError | None = None  # also one that was sent inside a stream
     cancelled: bool = False  # the client left first
+
+    @property
+    def outcome(self) -> int:
+        """The status for logs and metrics, where a stream that began with 200 counts as it ended."""
+        if self.error:
+            return self.error.status
+        return CLIENT_LEFT if self.cancelled or self.status is None else self.status
+
+    @property
+    def error_code(self) -> str | None:
+        return (self.error.code or self.error.type) if self.error else None
+
+    @property
+    def printable_path(self) -> str:
+        """One short word, whatever the client sent."""
+        return self.path if PLAIN_PATH.fullmatch(self.path) else quote(self.path[:200], errors="replace")

@@ -1,0 +1,108 @@
+"""A request's spans, made from its timestamps once it has ended, so that no token pays for tracing."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from openai_frontend import version
+from openai_frontend.operations.exchange import Exchange
+
+SERVICE = "openai-frontend"
+FLUSH_SECONDS = 5.0
+
+
+def otlp_exporter(protocol: str) -> SpanExporter:
+    """It reads its endpoint, headers, certificates and timeout from the standard variables."""
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+
+        return GrpcExporter()
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+
+    return HttpExporter()
+
+
+class Spans:
+    def __init__(self, exporter: SpanExporter) -> None:
+        resource = Resource.create()
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": SERVICE, "service.version": version()}))
+        # Never the global provider, which would set FastAPI and other libraries tracing too.
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))  # a bounded queue, and a thread
+        self._tracer = self._provider.get_tracer(SERVICE, version())
+        self._propagator = TraceContextTextMapPropagator()
+
+    def record(self, exchange: Exchange, ended_at: float) -> None:
+        offset = time.time_ns() - time.monotonic_ns()
+
+        def wall(moment: float) -> int:
+            return int(moment * 1e9) + offset
+
+        named = exchange.operation and exchange.requested_model
+        span = self._tracer.start_span(
+            f"{exchange.operation} {exchange.requested_model}" if named else exchange.method,
+            self._propagator.extract(exchange.headers),
+            SpanKind.SERVER,
+            start_time=wall(exchange.started_at),
+        )
+        if not span.is_recording():
+            return
+        span.set_attributes({key: value for key, value in _attributes(exchange) if value is not None})
+        inside = set_span_in_context(span)
+        for name, start, end in _phases(exchange, ended_at):
+            self._tracer.start_span(name, inside, start_time=wall(start)).end(wall(end))
+        if exchange.cancelled:
+            span.add_event("cancelled", timestamp=wall(ended_at))
+        if exchange.error and exchange.error.status >= 500:  # By HTTP's conventions, a 4xx is not ours.
+            span.set_status(StatusCode.ERROR)
+        span.end(wall(ended_at))
+
+    async def close(self) -> None:
+        """Send what is queued. A receiver that is down holds the exit up for FLUSH_SECONDS at most."""
+        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flush.start()
+        await asyncio.to_thread(flush.join, FLUSH_SECONDS)
+
+
+def _phases(exchange: Exchange, ended_at: float) -> Iterator[tuple[str, float, float]]:
+    """Those that the request reached. The last lasts to its end."""
+    if exchange.queued_at is not None:
+        yield "queue", exchange.queued_at, exchange.admitted_at or ended_at
+    if exchange.admitted_at is not None:
+        yield "prefill", exchange.admitted_at, exchange.first_token_at or ended_at
+        if exchange.first_token_at is not None:
+            yield "decode", exchange.first_token_at, ended_at
+
+
+def _attributes(exchange: Exchange) -> Iterator[tuple[str, Any]]:
+    yield "http.request.method", exchange.method
+    yield "url.path", exchange.printable_path
+    yield "http.response.status_code", exchange.status
+    yield "error.type", exchange.error_code
+    yield "openai_frontend.request_id", exchange.request_id
+    yield "openai_frontend.caller", exchange.caller.name
+    yield "openai_frontend.cancelled", exchange.cancelled
+    yield "openai_frontend.response_cache_hit", exchange.cache_hit
+    if exchange.model is None or exchange.operation is None:
+        return
+    yield "gen_ai.operation.name", exchange.operation
+    yield "gen_ai.provider.name", exchange.model.engine_kind
+    yield "gen_ai.request.model", exchange.requested_model
+    yield "gen_ai.response.model", exchange.model.name
+    for name, value in exchange.parameters.items():
+        yield f"gen_ai.request.{name}", value
+    yield "gen_ai.usage.input_tokens", exchange.prompt_tokens
+    yield "gen_ai.usage.cache_read.input_tokens", exchange.cached_tokens
+    yield "gen_ai.usage.output_tokens", exchange.completion_tokens
+    yield "gen_ai.response.finish_reasons", exchange.finish_reasons or None
