@@ -20,6 +20,7 @@ from openai_frontend.models.registry import Registry
 from openai_frontend.models.served import GeneratingModel, ServedModel
 from openai_frontend.operations.exchange import Exchange
 from openai_frontend.operations.operations import Operations
+from openai_frontend.operations.rates import OPEN_ENDED_TOKENS
 from openai_frontend.settings import Settings
 
 ROUTES: dict[Task, str] = {
@@ -74,6 +75,8 @@ class Pipeline:
         plan = await self.workers.run(
             size, partial(make_plan, job, model, adapter, sampling, tools, _salt(job, exchange))
         )
+        if exchange.caller.tokens_per_minute:
+            await self._operations.reserve_tokens(exchange, _expected_tokens(plan, sampling.max_tokens))
         observe_gap = self._operations.gap_observer(model)
         generation = Generation(plan, exchange, observe_gap, self._settings.max_backlog_tokens)
         generation.start(_cache_key(plan) if model.replies else None)
@@ -85,6 +88,12 @@ class Pipeline:
         check_limits(job, self._settings)
         work = partial(tokenize, job, model, _salt(job, exchange))
         return model, await self.workers.run(input_size(job), work)
+
+
+def _expected_tokens(plan: Plan, max_tokens: int) -> int:
+    most = max_tokens if max_tokens < plan.model.context_length else OPEN_ENDED_TOKENS
+    replies = sum(min(request.sampling.max_tokens, most) for request in plan.requests)
+    return sum(len(prompt.ids) for prompt in plan.prompts) + replies
 
 
 def _salt(job: Job, exchange: Exchange) -> str:
