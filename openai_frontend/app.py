@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -31,6 +31,10 @@ from openai_frontend.api.gateway import Gateway
 from openai_frontend.api.services import Services
 from openai_frontend.errors import InvalidRequest, NotFound
 
+# Newer FastAPI traces by itself once any library sets a global OpenTelemetry provider, which would double
+# our spans and wrap every send. Older versions ignore the argument.
+NO_TELEMETRY: dict[str, Any] = {"telemetry": {"tracing": False, "metrics": False, "logs": False}}
+
 
 def create_app(services: Services) -> FastAPI:
     """The main port's app."""
@@ -46,7 +50,7 @@ def create_kserve_app(services: Services) -> FastAPI:
 
 def create_metrics_app(services: Services) -> FastAPI:
     """Only /metrics, for scrapers that send no key."""
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, **NO_TELEMETRY)
     app.state.services = services
     app.include_router(metrics.router)
     return app
@@ -62,6 +66,7 @@ def _guarded_app(
         swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _raise_as_ours, RequestValidationError: _raise_as_ours},
+        **NO_TELEMETRY,
     )
     app.state.services = services
     for router in routers:
