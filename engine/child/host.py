@@ -121,10 +121,12 @@ class Host:
         self._channel.wake()
 
     async def _encode(self, number: int, inputs: list[EncoderInput]) -> None:
+        output: object
         try:
-            self._finished.append((number, await cast(Encoder, self._engine).encode(inputs), True))
+            output = await cast(Encoder, self._engine).encode(inputs)
         except Exception as error:
-            self._finished.append((number, _portable(error), True))
+            output = _portable(error)
+        self._finished.append((number, output, True))
         self._aborts.pop(number, None)
         self._channel.wake()
 

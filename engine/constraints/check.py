@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from llguidance import LLTokenizer
 
-from engine.constraints.matcher import build_matcher
+from engine.constraints.matcher import build_matchers
 from engine.constraints.regex import choice_regex
 from engine.constraints.schema import relax_schema
 from engine.protocol import Constraint
@@ -14,4 +14,4 @@ __all__ = ["check_constraint", "choice_regex", "relax_schema"]
 
 def check_constraint(constraint: Constraint) -> None:
     """Raise `RequestRejected` if the constraint is malformed, too complex, or cannot be enforced."""
-    build_matcher(constraint, LLTokenizer("byte", slices=[]))
+    build_matchers(constraint, LLTokenizer("byte", slices=[]))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from engine.constraints.matcher import build_matcher, failure
+from engine.constraints.matcher import build_matchers, failure
 from engine.constraints.vocabulary import Vocabulary
 from engine.errors import EngineError
 from engine.protocol import Constraint
@@ -27,20 +28,20 @@ class Guides:
 
     def start(self, constraint: Constraint, eos_token_ids: Iterable[int]) -> Guide:
         """Raises `RequestRejected` if the constraint does not compile."""
-        matcher, literals = build_matcher(constraint, self._tokenizer)
+        matchers, literals = build_matchers(constraint, self._tokenizer)
         markers = "\0".join(set(literals)) if constraint.kind == "structural_tag" else ""
         # A special token may be dropped from the text, so only the markers among them can count as text.
         hidden = [token_id for token_id, text in self._vocabulary.special.items() if text not in markers]
-        return Guide(matcher, self._vocabulary, frozenset(eos_token_ids), hidden)
+        return Guide(matchers, self._vocabulary, frozenset(eos_token_ids), hidden)
 
 
 class Guide:
     """One sequence's place in its constraint."""
 
     def __init__(
-        self, matcher: LLMatcher, vocabulary: Vocabulary, eos_ids: frozenset[int], hidden: list[int]
+        self, matchers: list[LLMatcher], vocabulary: Vocabulary, eos_ids: frozenset[int], hidden: list[int]
     ) -> None:
-        self._matcher = matcher
+        self._matchers = matchers  # those that the output so far satisfies
         self._vocabulary = vocabulary
         self._size = vocabulary.eos_token_id
         self._eos_ids = [token_id for token_id in eos_ids if token_id < self._size]
@@ -48,37 +49,43 @@ class Guide:
 
     def allowed(self) -> NDArray[np.bool_]:
         """A new mask over the vocabulary. The eos ids are allowed exactly when the output may end."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        self._raise_failure()
-        mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
-        mask[self._hidden] = False
-        may_end = self._matcher.is_accepting()
-        for token_id in self._eos_ids:
-            mask[token_id] = may_end or (mask[token_id] and self._is_closing_marker(token_id))
-        if not mask.any():
-            mask[self._spell_forced_text()] = True
-        return mask
+        return reduce(np.logical_or, map(self._mask, self._matchers))
 
     def advance(self, token_id: int) -> None:
         """Record the sampled token. Raises `EngineError` if it was not allowed."""
         if token_id not in self._eos_ids:
-            self._matcher.consume_token(token_id)
-            self._raise_failure()
+            following = [matcher for matcher in self._matchers if matcher.consume_token(token_id)]
+            if not following:
+                raise _lost(self._matchers[0])
+            self._matchers = following
 
-    def _is_closing_marker(self, token_id: int) -> bool:
+    def _mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+        bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
+        if matcher.is_error():
+            raise _lost(matcher)
+        mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        mask[self._hidden] = False
+        may_end = matcher.is_accepting()
+        for token_id in self._eos_ids:
+            mask[token_id] = may_end or (mask[token_id] and self._is_closing_marker(matcher, token_id))
+        if not mask.any():
+            mask[self._spell_forced_text(matcher)] = True
+        return mask
+
+    def _is_closing_marker(self, matcher: LLMatcher, token_id: int) -> bool:
         """Some formats close a call with a token that also ends the turn."""
         if token_id not in self._vocabulary.special:
             return False
-        trial = self._matcher.deep_copy()
+        trial = matcher.deep_copy()
         return trial.consume_token(token_id) and trial.is_accepting()
 
-    def _spell_forced_text(self) -> int:
+    def _spell_forced_text(self, matcher: LLMatcher) -> int:
         """The way on when the grammar forces text whose usual token may not be used."""
-        forced = self._matcher.compute_ff_bytes()
+        forced = matcher.compute_ff_bytes()
         if not forced or forced[0] not in self._vocabulary.byte_ids:
             raise EngineError("The constraint allows no token here.")
         return self._vocabulary.byte_ids[forced[0]]
 
-    def _raise_failure(self) -> None:
-        if self._matcher.is_error():
-            raise EngineError(f"The constraint could not be followed: {failure(self._matcher)}.")
+
+def _lost(matcher: LLMatcher) -> EngineError:
+    return EngineError(f"The constraint could not be followed: {failure(matcher)}.")

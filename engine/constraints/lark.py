@@ -85,12 +85,17 @@ class Lark:
         return self._rule(f"%json {json.dumps(schema, ensure_ascii=False, allow_nan=False)}")
 
     def chain(self, parts: Sequence[Part]) -> Part:
+        parts = [part for part in parts if part != EMPTY]
         lexemes = [part for part in parts if isinstance(part, Lexeme)]
-        return self._fuse(lexemes) if len(lexemes) == len(parts) else Chain(tuple(parts))
+        if len(lexemes) == len(parts):
+            return self._fuse(lexemes)
+        return parts[0] if len(parts) == 1 else Chain(tuple(parts))
 
     def choice(self, parts: Sequence[Part]) -> Part:
         lexemes = [part for part in parts if isinstance(part, Lexeme)]
-        return self._either(lexemes) if len(lexemes) == len(parts) else Choice(tuple(parts))
+        if len(lexemes) == len(parts):
+            return self._either(lexemes)
+        return parts[0] if len(parts) == 1 else Choice(tuple(parts))
 
     def repeat(self, part: Part, least: int = 0, most: int | None = None) -> Part:
         if most == 0:
@@ -115,9 +120,25 @@ class Lark:
             _limit(self._deepest_path <= MAX_RULE_DEPTH)
         self._lines.append(f"{rule.name}: {body}")
 
-    def finish(self, start: Part) -> str:
-        self.define(Rule("start"), start)
-        return "\n".join(self._lines) + "\n"
+    def finish(self, start: Part) -> list[str]:
+        """One or two grammars, which between them allow what `start` does."""
+        roots = [(self.reserve(), part) for part in self._set_answer_apart(start)]
+        for root, part in roots:
+            self.define(root, part)
+        return ["\n".join([f"start: {root.name}", *self._lines, ""]) for root, _ in roots]
+
+    def _set_answer_apart(self, part: Part) -> list[Part]:
+        """A call that opens with `{"name"` would swallow the `{` of a JSON answer that may stand in its place.
+
+        No fusing can reach into the answer, so it gets a grammar of its own.
+        """
+        if isinstance(part, Chain):
+            return [Chain((*part.parts[:-1], last)) for last in self._set_answer_apart(part.parts[-1])]
+        if isinstance(part, Choice):
+            answers = [option for option in part.parts if isinstance(option, Rule)]
+            if answers and (others := [option for option in part.parts if not isinstance(option, Rule)]):
+                return [self.choice(answers), self.choice(others)]
+        return [part]
 
     def _extend(self, paths: Paths, part: Part) -> Paths:
         if isinstance(part, Lexeme):

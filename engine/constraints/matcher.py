@@ -19,25 +19,26 @@ MAX_SOURCE_LENGTH = 1_000_000
 _NAMES = {"json_schema": "JSON schema", "structural_tag": "structural tag"}
 
 
-def build_matcher(constraint: Constraint, tokenizer: LLTokenizer) -> tuple[LLMatcher, list[str]]:
-    """A matcher at the start of the output, and the grammar's fixed strings. Raises `RequestRejected`."""
+def build_matchers(constraint: Constraint, tokenizer: LLTokenizer) -> tuple[list[LLMatcher], list[str]]:
+    """Matchers of which the output must satisfy one, and the fixed strings. Raises `RequestRejected`."""
     name = _NAMES.get(constraint.kind, constraint.kind)
     if len(constraint.source) > MAX_SOURCE_LENGTH:
         raise RequestRejected(f"The {name} is longer than {MAX_SOURCE_LENGTH} characters.")
     lark = Lark()
     try:
-        grammar = lark.finish(_read(constraint, lark))
-        grammar.encode()  # half a surrogate pair fails here
+        grammars = lark.finish(_read(constraint, lark))
+        grammars[0].encode()  # half a surrogate pair fails here
     except RecursionError:
         raise RequestRejected(f"The {name} nests too deeply.") from None
     except ValueError as error:  # not JSON, or not Unicode
         raise RequestRejected(f"The {name} is not valid: {str(error)[:200]}.") from None
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
-    if not matcher.is_error():
-        matcher.compute_bitmask()  # which finds a language with nothing in it
-    if matcher.is_error():
-        raise RequestRejected(f"The {name} cannot be enforced: {failure(matcher)}.")
-    return matcher, lark.literals
+    matchers = [LLMatcher(tokenizer, grammar, log_level=0) for grammar in grammars]
+    for matcher in matchers:
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # which finds a language with nothing in it
+        if matcher.is_error():
+            raise RequestRejected(f"The {name} cannot be enforced: {failure(matcher)}.")
+    return matchers, lark.literals
 
 
 def failure(matcher: LLMatcher) -> str:

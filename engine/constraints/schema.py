@@ -6,6 +6,7 @@ References are resolved here, by reading the schema, so llguidance never sees an
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -18,7 +19,9 @@ MAX_DEPTH = 128  # subschemas inside one another, followed through references
 MAX_SUBSCHEMAS = 20_000
 MAX_REFERENCES = 1_000
 MAX_KEYS = 1_000  # in one object, which llguidance compiles in quadratic time
-MAX_TOTALS = {"properties": 5_000, "required": 5_000, "allOf": 100}  # entries in the whole schema
+# Entries in the whole schema.
+MAX_TOTALS = {"properties": 5_000, "required": 5_000, "allOf": 100, "patternProperties": 100, "format": 500}
+MAX_PATTERNS = 12  # that apply to one value, which llguidance intersects in exponential time
 
 SHAPE = frozenset(
     {"type", "enum", "const", "required", "properties", "additionalProperties", "$ref", "anyOf", "allOf"}
@@ -60,6 +63,7 @@ class _Rewriter:
         self._definitions: Schema = {}
         self.written: list[Schema] = []
         self._totals = dict.fromkeys(MAX_TOTALS, 0)
+        self._patterns: dict[int, int] = {}  # by the id of a written schema
         self._visited = 0
 
     def rewrite(self) -> Schema:
@@ -84,14 +88,43 @@ class _Rewriter:
         for keyword, value in schema.items():
             if keyword == "oneOf" and self._relaxed:
                 keyword = "anyOf"
+            self._count(keyword, value)
             if self._keeps(keyword, value, path):
                 result[keyword] = self._value(keyword, value, f"{path}/{keyword}", depth + 1)
         if self._relaxed and "patternProperties" in schema and "patternProperties" not in result:
             result.pop("additionalProperties", None)  # which would now forbid the keys that matched
         if result.keys() == {"allOf"} and isinstance(only := result["allOf"], list) and len(only) == 1:
             return cast("Schema | bool", only[0])  # how older generators put a description beside a `$ref`
+        self._count_patterns(result, path)
         self.written.append(result)
         return result
+
+    def _count(self, keyword: str, value: object) -> None:
+        entries = len(value) if isinstance(value, dict | list) else 1
+        if keyword in MAX_TOTALS and (keyword, entries) != ("allOf", 1):
+            self._totals[keyword] += entries
+            if entries > MAX_KEYS or self._totals[keyword] > MAX_TOTALS[keyword]:
+                raise RequestRejected(
+                    f"The JSON schema is too large: it has too many entries in '{keyword}'."
+                )
+
+    def _count_patterns(self, schema: Schema, path: str) -> None:
+        """At most how many patterns can meet in one string, in this schema or below it."""
+
+        def counts(*keywords: str) -> Iterator[int]:
+            for value in map(schema.get, keywords):
+                members = (
+                    value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+                )
+                yield from (self._patterns.get(id(inner), 0) for inner in (value, *members))
+
+        target = self._definitions.get(schema.get("$ref", "").rpartition("/")[2])
+        inside = counts("properties", "patternProperties", "additionalProperties", "items", "prefixItems")
+        total = max("pattern" in schema, *inside) + self._patterns.get(id(target), 0)
+        total += sum(counts("allOf")) + max(counts("anyOf")) + max(counts("oneOf"))
+        if total > MAX_PATTERNS:
+            raise RequestRejected(f"The JSON schema applies too many 'pattern' keywords at {path[-100:]}.")
+        self._patterns[id(schema)] = total
 
     def _keeps(self, keyword: str, value: Any, path: str) -> bool:
         if keyword == "format":  # an annotation in JSON Schema, so an unknown one is no fault
@@ -111,12 +144,6 @@ class _Rewriter:
         raise RequestRejected(f"The JSON schema's '{keyword}' at {path[-100:]} {problem}.")
 
     def _value(self, keyword: str, value: Any, path: str, depth: int) -> Any:
-        if keyword in MAX_TOTALS and isinstance(value, dict | list) and len(value) > 1:
-            self._totals[keyword] += len(value)
-            if len(value) > MAX_KEYS or self._totals[keyword] > MAX_TOTALS[keyword]:
-                raise RequestRejected(
-                    f"The JSON schema is too large: it has too many entries in '{keyword}'."
-                )
         if keyword == "$ref":
             return self._reference(value, depth)
         if keyword in ("properties", "patternProperties") and isinstance(value, dict):

@@ -1,0 +1,137 @@
+"""Which constraints are refused, and in what words; and which keywords a tool's schema loses."""
+
+import copy
+import json
+
+import pytest
+
+from engine.constraints.check import check_constraint, relax_schema
+from engine.errors import RequestRejected
+from engine.protocol import Constraint
+from tests.engine.constraints.following import schema, structural
+
+UNENFORCEABLE = {
+    "not": {"not": {"type": "null"}},
+    "if": {"if": {"minimum": 1}, "then": {"maximum": 2}},
+    "uniqueItems": {"type": "array", "uniqueItems": True},
+    "contains": {"type": "array", "contains": {"const": 1}},
+    "propertyNames": {"type": "object", "propertyNames": {"maxLength": 2}},
+    "dependentRequired": {"dependentRequired": {"a": ["b"]}},
+    "oneOf": {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+    "look-around": {"type": "string", "pattern": "^(?!a)"},
+    "minItems": {"type": "array", "minItems": 10**9},
+    "multiple": {"type": "integer", "multipleOf": 0},
+    "$ref": {"$ref": "other.json#/name"},
+}
+
+
+def refusal(constraint):
+    with pytest.raises(RequestRejected) as refused:
+        check_constraint(constraint)
+    message = str(refused.value)
+    assert len(message) < 300 and "\n" not in message
+    return message
+
+
+@pytest.mark.parametrize("name", UNENFORCEABLE)
+def test_what_cannot_be_enforced_is_refused_by_name_or_relaxed(name):
+    properties = {"x": UNENFORCEABLE[name], "y": {"enum": [1]}}
+    whole = {"type": "object", "properties": properties, "required": ["x"]}
+    before = copy.deepcopy(whole)
+    assert name in refusal(schema(whole))
+    relaxed = relax_schema(whole)
+    check_constraint(schema(relaxed))
+    assert relaxed["properties"]["y"] == {"enum": [1]} and relaxed["required"] == ["x"]
+    assert whole == before
+
+
+def test_relaxing_keeps_what_can_be_enforced():
+    kept = {"type": "string", "pattern": "^a", "maxLength": 9}
+    properties = {"not": kept | {"title": "T"}, "b": {"pattern": "(?=a)", "minLength": 1}}
+    assert relax_schema({"properties": properties}) == {"properties": {"not": kept, "b": {"minLength": 1}}}
+
+
+def test_a_schema_cannot_set_llguidance_options():
+    assert "oneOf" in refusal(schema(UNENFORCEABLE["oneOf"] | {"x-guidance": {"coerce_one_of": True}}))
+
+
+def grammar(source):
+    return Constraint("grammar", source)
+
+
+TEXT = {"type": "any_text"}
+TAG = {"begin": "<a>", "content": TEXT, "end": "</a>"}
+DOUBLING = "".join(f"a{i} ::= a{i + 1} a{i + 1}\n" for i in range(60)) + 'a60 ::= "x"\nroot ::= a0'
+CHAIN = {f"a{i}": {"items": {"$ref": f"#/$defs/a{i + 1}"}} for i in range(500)}
+BAD = {
+    "not valid: Expecting": Constraint("json_schema", "{"),
+    "nests too deeply": Constraint("json_schema", "[" * 100_000),
+    "must be a schema object": schema({"properties": {"a": "string"}}),
+    "strng": schema({"type": "strng"}),
+    "minimum (5)": schema({"type": "integer", "minimum": 5, "maximum": 1}),
+    "allows no value": schema(False),
+    "allows no output": schema({"$ref": "#"}),
+    "points to nothing": schema({"$ref": "#/$defs/missing"}),
+    "surrogates": schema({"const": "\ud800"}),
+    "too large or nests": schema({"$ref": "#/$defs/a0", "$defs": CHAIN}),
+    "entries in 'properties'": schema({"properties": {str(i): {} for i in range(1001)}}),
+    "too many 'pattern'": schema({"allOf": [{"items": {"pattern": f"{i}.{{20}}"}} for i in range(32)]}),
+    "longer than": Constraint("regex", "a" * 1_000_001),
+    "unclosed group": Constraint("regex", "(a"),
+    "backreferences": Constraint("regex", r"(a)\1"),
+    "lone backslash": Constraint("regex", "a\\"),
+    "nested parentheses": Constraint("regex", "(" * 5000 + ")" * 5000),
+    "no rule named 'root'": grammar('main ::= "a"'),
+    "'b' is not defined on line 2": grammar("root ::= a\na ::= b"),
+    "defined again": grammar('root ::= "a"\nroot ::= "b"'),
+    "missing ')'": grammar('root ::= ("a"'),
+    "cannot read": grammar('start: "a"'),
+    "nothing to repeat": grammar("root ::= *"),
+    "in order": grammar('root ::= "a"{3,2}'),
+    "escape \\d": grammar(r"root ::= [\d]"),
+    "levels deep": grammar("root ::= " + "(" * 5000),
+    "'elements' is empty": structural({"type": "or", "elements": []}),
+    "'value' is missing": structural({"type": "const_string", "value": 1}),
+    "'dance' is not supported": structural({"type": "dance"}),
+    "exactly one trigger": structural({"type": "triggered_tags", "triggers": ["<b"], "tags": [TAG]}),
+    "same schema": structural({"type": "json_schema", "json_schema": {"$ref": "other.json"}}),
+    "'format' is missing": Constraint("structural_tag", '{"structures": [], "triggers": []}'),
+}
+
+
+@pytest.mark.parametrize("words", BAD)
+def test_a_bad_constraint_gets_a_short_clear_message(words):
+    assert words in refusal(BAD[words])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        DOUBLING,
+        'root ::= "a" | root' + "*" * 5000,
+        'root ::= "a" | ' + '"b" root ' * 2000,
+        "root ::= " + '"b"? ' * 6000,
+    ],
+    ids=["doubling", "stars", "rules", "optional"],
+)
+def test_grammars_that_would_stall_or_crash_llguidance_are_refused(source):
+    assert "too complex" in refusal(grammar(source))
+
+
+def find_schemas(value):
+    members = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
+    for key, member in members:
+        if key in ("parameters", "input_schema", "schema") and isinstance(member, dict):
+            yield key, member
+        else:
+            yield from find_schemas(member)
+
+
+def test_every_schema_that_real_clients_send_is_accepted(shared):
+    lines = (shared / "clients" / "requests.jsonl").read_text().splitlines()
+    found = list(find_schemas([json.loads(line) for line in lines]))
+    assert {"parameters", "input_schema", "schema"} == {key for key, _ in found}
+    for key, value in found:
+        check_constraint(schema(value if key == "schema" else relax_schema(value)))
