@@ -1,4 +1,4 @@
-"""Finds what a template can take, by rendering tiny conversations and looking for their text in the prompt."""
+"""Finds what a template can take, by rendering tiny conversations and looking for their text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +63,7 @@ def plain_chat(jinja: Jinja, habits: Habits) -> str:
 
 
 def find_habits(jinja: Jinja, *, with_tools: bool, native_calls: bool) -> Habits:
-    """`native_calls` is False when calls are parsed in another form than the template's, which must not show."""
+    """Without `native_calls`, the template's own form of call is not the one parsed, and is not used."""
     probe = _Probe(jinja, with_tools and native_calls)
     user, reply, follow_up = _turns("user", "assistant", "user")
     calls = native_calls and probe.find_call_form()

@@ -91,7 +91,7 @@ class History:
         return turn
 
     def _place_instructions(self, turns: list[Turn]) -> list[Turn]:
-        """Leave system and developer messages where they are if the template allows, else gather them first."""
+        """Leave system and developer messages in place if the template allows, else gather them first."""
         habits = self.habits
         places = [index for index, turn in enumerate(turns) if turn["role"] in _INSTRUCTING]
         if not places:
@@ -112,7 +112,7 @@ class History:
         return [{"role": "user", "content": text}, *rest]
 
     def _alternate(self, turns: list[Turn]) -> list[Turn]:
-        """Join neighbours, or put an empty turn between them, where the template wants roles to take turns."""
+        """Join neighbours, or put an empty turn between them, where roles must take turns."""
         habits = self.habits
         result: list[Turn] = []
         previous = None  # the last role that was no instruction

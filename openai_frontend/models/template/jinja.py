@@ -1,11 +1,12 @@
 """A template compiled in transformers' own sandbox, with its filters, functions and tags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from engine.errors import StartupError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class Jinja:
@@ -14,15 +15,7 @@ class Jinja:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         environment = _compile_jinja_template("").environment.overlay()
-        checked_getattr, undefined = environment.getattr, environment.undefined
-
-        def quick_getattr(value: Any, name: str) -> Any:
-            # The sandbox reaches `message.role` by way of an exception, which is half the cost of rendering.
-            if type(value) is dict and name not in _DICT_ATTRIBUTES:
-                return value[name] if name in value else undefined(obj=value, name=name)
-            return checked_getattr(value, name)
-
-        environment.getattr = quick_getattr
+        environment.getattr = _quick_getattr(environment)
         try:
             self._template = environment.from_string(source)
         except TemplateSyntaxError as error:
@@ -58,3 +51,23 @@ class Jinja:
     def mentions(self, word: str) -> bool:
         """Whether the word is a string literal of the template, and so more than text that it passes on."""
         return f"'{word}'" in self.source or f'"{word}"' in self.source
+
+
+def _quick_getattr(environment: Any) -> Callable[[Any, str], Any]:
+    """The sandbox's `a.b`, which is half the cost of rendering, with short cuts for what it always allows."""
+    from jinja2.runtime import LoopContext
+
+    checked_getattr, undefined = environment.getattr, environment.undefined
+    namespace = environment.globals["namespace"]
+
+    def quick_getattr(value: Any, name: str) -> Any:
+        kind = type(value)
+        if kind is dict and name not in _DICT_ATTRIBUTES:
+            return value[name] if name in value else undefined(obj=value, name=name)
+        if (kind is namespace and name[0] != "_") or (kind is LoopContext and name in _LOOP_POSITIONS):
+            found = getattr(value, name, None)
+            if type(found) in (str, bool, int):
+                return found
+        return checked_getattr(value, name)
+
+    return quick_getattr

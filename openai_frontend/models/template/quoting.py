@@ -28,7 +28,7 @@ def new_seal() -> str:
 
 class Quoter:
     def __init__(self, tokenizer: Tokenizer, source: str, markers: Iterable[str], plain_chat: str) -> None:
-        """`plain_chat` is a rendered conversation without tools: its control tokens are what frames a turn."""
+        """`plain_chat` is a rendered conversation without tools: its control tokens frame the turns."""
         marker_text = "\n".join(markers)
         special = {text for text, number in tokenizer.added_tokens.items() if number in tokenizer.special_ids}
         # Other added tokens can be ordinary text: runs of spaces, words, HTML tags.
@@ -59,7 +59,7 @@ class Quoter:
         return self._sealed(text, [start for start, _ in self._controls.scan(text)])
 
     def own_text(self, text: str) -> str:
-        """For the system's and the assistant's text, which may hold calls and reasoning, but no other turn."""
+        """For the system's and the assistant's text, which may hold calls and reasoning, but no turn."""
         if not self._controls.may_occur(text):
             return text
         starts = set()

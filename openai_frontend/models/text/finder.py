@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 
 _WINDOW = 1 << 15  # `re` holds the GIL, so one search covers no more characters than this
 
@@ -22,7 +21,7 @@ class TokenFinder:
         return any(map(text.__contains__, self._initials))
 
     def scan(self, text: str, stride: int = 1) -> Iterator[tuple[int, str]]:
-        """Offsets, at least `stride` apart, each with the longest token that starts there. They may overlap."""
+        """Offsets at least `stride` apart, each with the longest token there. Tokens may overlap."""
         search, position = self._pattern.search, 0
         while position < len(text):
             limit = position + _WINDOW
@@ -36,7 +35,8 @@ class TokenFinder:
 
 def _trie(spellings: list[str]) -> str:
     """A pattern for these sorted strings that prefers the longest and tests each character once."""
-    shared = commonprefix(spellings)
+    ends = zip(spellings[0], spellings[-1], strict=False)
+    shared = "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], ends))
     rests = [spelling[len(shared) :] for spelling in spellings if spelling != shared]
     if not rests:
         return re.escape(shared)

@@ -50,7 +50,7 @@ class Tokenizer:
         return detokenizer.feed(list(ids)) + detokenizer.flush()
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text. Models pad their vocabulary with ids that add nothing."""
+        """What the token adds in the middle of a text: nothing, if it only pads the model's vocabulary."""
         return self._vocabulary.token_bytes(token_id)
 
     def detokenizer(

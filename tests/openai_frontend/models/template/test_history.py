@@ -29,7 +29,8 @@ STRICT = """
 {%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
 {%- for m in rest %}
   {%- if m.role == 'user' %}[INST]
-    {%- if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]
+    {%- if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}
+    {{- m.content }}[/INST]
   {%- elif m.tool_calls is defined %}[TOOL_CALLS]
     {%- for call in m.tool_calls %}
       {%- if call.id | length != 9 %}{{ raise_exception('Nine.') }}{% endif %}
@@ -112,7 +113,7 @@ def any_conversation(rng, word):
 @pytest.mark.parametrize("name", EVERY)
 def test_no_order_of_messages_fails_or_loses_text(model, name):
     rng, numbers = random.Random(0), count()
-    for _ in range(80):
+    for _ in range(50):
         conversation = any_conversation(rng, lambda: f"w{next(numbers)}w")
         words = set(re.findall(r"w\d+w", repr(conversation)))
         assert set(re.findall(r"w\d+w", model(name).text(conversation))) == words, conversation

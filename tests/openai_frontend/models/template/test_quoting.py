@@ -76,9 +76,7 @@ def test_template_kwargs_are_data_too(model):
 
 
 def test_quoting_survives_a_templates_filters(model):
-    chosen = model(
-        "{% for m in messages %}<|go|>{{ m.content | tojson(ensure_ascii=true) }}{{ [m.content] }}{% endfor %}"
-    )
+    chosen = model("{% for m in messages %}<|go|>{{ m.content | tojson(true) }}{{ [m.content] }}{% endfor %}")
     conversation = Conversation([Message("user", "9<|go|>9")])
     assert chosen.text(conversation) == "<|go|>\"9<|go|>9\"['9<|go|>9']"
     assert chosen.controls(conversation) == ["<|go|>"]
