@@ -9,11 +9,15 @@ import asyncio
 import json
 import re
 from importlib import import_module
+from itertools import chain
 
 from engine.errors import RequestRejected
 from engine.protocol import Constraint
 
 MAX_CHARACTERS = 1 << 20
+# xgrammar follows nesting and references by recursion, and a stack overflow ends the process.
+MAX_NESTING = 128
+MAX_REFERENCE_LEVELS = 4000
 REMEMBERED = 64  # good constraints, since an agent sends the same ones at every turn
 
 _XGRAMMAR_READERS = {
@@ -27,7 +31,7 @@ _LOG_PREFIX = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")  # xgrammar's time and
 
 class ConstraintChecker:
     def __init__(self, backend: str | None) -> None:
-        self._parse = _parse_with_llguidance if backend == "llguidance" else _parse_with_xgrammar
+        self._backend = backend
         self._good: dict[Constraint, None] = {}  # least recently used first
 
     async def check(self, constraint: Constraint) -> None:
@@ -36,7 +40,7 @@ class ConstraintChecker:
             raise RequestRejected(f"The {constraint.kind} is longer than {MAX_CHARACTERS} characters.")
         if constraint not in self._good:
             try:
-                await asyncio.to_thread(self._parse, constraint)
+                await asyncio.to_thread(_parse, constraint, self._backend)
             except (RuntimeError, ValueError, TypeError) as error:
                 reason = " ".join(_LOG_PREFIX.sub("", str(error)).split())[:300]
                 raise RequestRejected(f"The {constraint.kind} cannot be enforced: {reason}") from error
@@ -46,8 +50,28 @@ class ConstraintChecker:
             del self._good[next(iter(self._good))]
 
 
-def _parse_with_xgrammar(constraint: Constraint) -> None:
-    getattr(import_module("xgrammar").Grammar, _XGRAMMAR_READERS[constraint.kind])(constraint.source)
+def _parse(constraint: Constraint, backend: str | None) -> None:
+    if constraint.kind in ("json_schema", "structural_tag"):
+        _check_depth(json.loads(constraint.source))
+    if backend == "llguidance":
+        _parse_with_llguidance(constraint)
+    else:
+        getattr(import_module("xgrammar").Grammar, _XGRAMMAR_READERS[constraint.kind])(constraint.source)
+
+
+def _check_depth(document: object) -> None:
+    """A descent follows each distinct reference at most once, from no deeper than where it is written."""
+    references: dict[str, int] = {}
+    level = [document]
+    for depth in range(1, MAX_NESTING + 1):
+        objects = [node for node in level if isinstance(node, dict)]
+        references |= {node["$ref"]: depth for node in objects if isinstance(node.get("$ref"), str)}
+        groups = [node.values() for node in objects], [node for node in level if isinstance(node, list)]
+        level = [child for group in chain(*groups) for child in group if isinstance(child, dict | list)]
+    if level:
+        raise ValueError(f"it nests more than {MAX_NESTING} levels deep")
+    if sum(references.values()) > MAX_REFERENCE_LEVELS:
+        raise ValueError(f"its {len(references)} different $ref targets are too many")
 
 
 def _parse_with_llguidance(constraint: Constraint) -> None:

@@ -76,6 +76,7 @@ def make_plan(config: EngineConfig) -> Plan:
     if build is not None:
         options.pop("backend", None)
     limits = _check(options, config)
+    options |= limits.model_dump(exclude_unset=True)  # so that the engine reads "64" as we did
     if config.adapters:
         if build is not None:
             _require_lora_plugin(build)

@@ -223,6 +223,28 @@ async def test_a_constraint_that_would_not_be_enforced_is_refused_beforehand(sta
     assert not rig.worker.calls and "\n" not in str(failure.value)
 
 
+def chained_schema(links):
+    definitions = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(links)}
+    return json.dumps({"$ref": "#/$defs/d0", "$defs": definitions | {f"d{links}": {"type": "integer"}}})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (chained_schema(5000), "too many"),
+        ('{"items":' * 129 + "{}" + "}" * 129, "nests"),
+        ("[" * 100_000 + "]" * 100_000, "recursion|nests"),
+    ],
+    ids=["references", "nested", "bottomless"],
+)
+async def test_a_schema_that_would_overflow_xgrammars_stack_is_refused(source, message):
+    checker = constraints.ConstraintChecker("xgrammar")
+    await checker.check(Constraint("json_schema", chained_schema(200)))
+    for kind in ("json_schema", "structural_tag"):
+        with pytest.raises(RequestRejected, match=message):
+            await checker.check(Constraint(kind, source))
+
+
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 @old
 async def test_a_constraint_ends_on_the_tokenizers_eos_whatever_the_models(start, backend):
