@@ -1,4 +1,4 @@
-"""Model output in, events out: tool calls and reasoning in every format, and the grammars that enforce them."""
+"""Model output in, events out: tool calls and reasoning in every format, and their grammars."""
 
 from tool_parsers.events import Arguments as Arguments
 from tool_parsers.events import CallEnd as CallEnd

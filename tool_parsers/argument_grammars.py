@@ -150,7 +150,7 @@ class _Literals:
         self._left = MAX_VALUES
 
     def members(self, schema: Schema, depth: int, brackets: str) -> Element:
-        opener, closer = brackets
+        opener, closer = brackets[0], brackets[1]
         assign = "=" if opener == "(" else ":" if self._quote else ": "
         bare = bool(self._quote) or opener == "("
         parameters = _parameters(schema, self._root)

@@ -64,7 +64,7 @@ class Format:
 
     @property
     def trigger(self) -> str:
-        """What the first call starts with. Unless it is a marker, it counts only at the start of an answer."""
+        """What the first call starts with. Unless it is a marker, it counts only before any text."""
         return next(iter(literals(self.opening + self.head)), "{")
 
     @property

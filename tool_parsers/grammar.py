@@ -1,4 +1,4 @@
-"""The grammar of a whole output, from the same descriptions that parse it: reasoning, then calls or an answer."""
+"""The grammar of a whole output, from the descriptions that parse it: reasoning, then calls or text."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

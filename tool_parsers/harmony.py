@@ -1,4 +1,4 @@
-"""Reads gpt-oss output: a run of messages, each with a header that says whether it is reasoning, text or a call."""
+"""Reads gpt-oss output: a run of messages, each headed as reasoning, text or a call."""
 
 import re
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _STARTS = ("<|start|>", "<|channel|>")
 _HEADER_MARKERS = (*_STARTS, "<|constrain|>")
 _MAX_HEADER_PARTS = 16
+_FRAMING = re.compile(r"(<\|start\|>assistant|<\|channel\|>(analysis|commentary|final))+")
 _OPEN_MESSAGE = re.compile(r"<\|channel\|>(\w+)<\|message\|>(?:(?!<\|).)*\Z", re.DOTALL)
 
 
@@ -49,7 +50,9 @@ class HarmonyReader:
                 if header:
                     text.marker()
                 elif not reader.cut_here:
-                    text.write(written)
+                    if framing := _FRAMING.match(written):
+                        text.marker()
+                    text.write(written[framing.end() if framing else 0 :])
             yield from self._message(header or _Header(), start)
 
     def _header(self) -> Waits[_Header | None]:

@@ -1,4 +1,4 @@
-"""Rewrites arguments that come as one tag each (the XML-like formats) as a JSON object, while they are written.
+"""Rewrites arguments that come as one tag each (the XML-like formats) as JSON, while they are written.
 
 Such a value has no quotes, so its type comes from the tool's schema, and its end from what follows the
 closing tag: anywhere else than before another argument or the call's end, that tag is data.

@@ -1,6 +1,7 @@
 """What a tool's JSON schema says about its parameters. The schema is the client's, so it may be anything."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -29,22 +30,20 @@ def resolve(root: Any, reference: Any) -> Any:
     return node
 
 
-def branches(
-    schema: Any, root: Any, through: tuple[str, ...] = ("anyOf", "oneOf", "allOf")
-) -> Iterator[Schema]:
+def _parts(node: Schema, root: Any, keywords: tuple[str, ...] = ("anyOf", "oneOf", "allOf")) -> list[Any]:
+    referred = [resolve(root, node["$ref"])] if "$ref" in node else []
+    return referred + [part for keyword in keywords for part in listed(node.get(keyword))[:MAX_BRANCHES]]
+
+
+def _branches(schema: Any, root: Any, parts: Callable[[Schema, Any], list[Any]] = _parts) -> Iterator[Schema]:
     """The schema, and each one that it refers to or combines."""
     queue = [schema]
     seen = set()
     for node in queue:
-        if not isinstance(node, Mapping) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        yield node
-        if "$ref" in node:
-            queue.append(resolve(root, node["$ref"]))
-        for keyword in through:
-            queue += listed(node.get(keyword))[:MAX_BRANCHES]
-        del queue[MAX_BRANCHES:]
+        if isinstance(node, Mapping) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            queue += parts(node, root)[: MAX_BRANCHES - len(queue)]
 
 
 def listed(value: Any) -> list[Any]:
@@ -63,7 +62,7 @@ def fits(value: Any, kind: str) -> bool:
 def types(schema: Any, root: Any) -> frozenset[str]:
     """The types that a value may have. Empty when the schema does not say."""
     found: set[str] = set()
-    for node in branches(schema, root):
+    for node in _branches(schema, root):
         declared = node.get("type")
         names = [name for name in listed(declared) or [declared] if isinstance(name, str)]
         found.update(_SYNONYMS.get(name.lower(), name.lower()) for name in names)
@@ -78,7 +77,7 @@ def types(schema: Any, root: Any) -> frozenset[str]:
 def properties(schema: Any, root: Any) -> dict[str, Any]:
     """Each listed parameter's schema. One that several branches list may follow any of them."""
     found: dict[str, list[Any]] = {}
-    for node in branches(schema, root):
+    for node in _branches(schema, root):
         if isinstance(members := node.get("properties"), Mapping):
             for key, member in members.items():
                 found.setdefault(key, []).append(member)
@@ -86,25 +85,35 @@ def properties(schema: Any, root: Any) -> dict[str, Any]:
 
 
 def required(schema: Any, root: Any) -> set[str]:
-    nodes = branches(schema, root, through=("allOf",))
+    nodes = _branches(schema, root, partial(_parts, keywords=("allOf",)))
     return {key for node in nodes for key in listed(node.get("required")) if isinstance(key, str)}
 
 
 def unlisted(schema: Any, root: Any) -> Any:
     """The schema of parameters that are not listed: None when nothing is said, False when there are none."""
-    nodes = branches(schema, root)
+    nodes = _branches(schema, root)
     return next((node["additionalProperties"] for node in nodes if "additionalProperties" in node), None)
 
 
+def _options(node: Schema, root: Any) -> list[Any]:
+    """What a schema stands for, if it says nothing of its own."""
+    own = "type" in node or "properties" in node or len(listed(node.get("allOf"))) > 1
+    return [] if own else _parts(node, root)
+
+
 def alternatives(schema: Any, root: Any) -> list[tuple[str, Schema]]:
-    """Each type that a value may have, with the schema that then describes it. Empty when it may be anything."""
+    """Each type that a value may have, with the schema that then describes it. Empty for any value."""
     found: list[tuple[str, Schema]] = []
-    for node in branches(schema, root):
-        if "$ref" in node or any(listed(node.get(keyword)) for keyword in ("anyOf", "oneOf", "allOf")):
+    for node in _branches(schema, root, _options):
+        if _options(node, root):
             continue
-        own = types(node, root)
-        found += [(name, {**node, "type": name}) for name in TYPES if name in own]
-    return found or [(name, {"type": name}) for name in sorted(types(schema, root))]
+        kinds, values = types(node, root), choices(node)
+        if not kinds:
+            return []
+        for kind in TYPES:
+            if kind in kinds and (not values or any(fits(value, kind) for value in values)):
+                found.append((kind, {**node, "type": kind}))
+    return found
 
 
 def standalone(schema: Schema, root: Any) -> dict[str, Any]:

@@ -94,13 +94,9 @@ def choose_syntax(
     in_vocabulary = [one for one in candidates if one.close in vocabulary]
     # Channels belong to the format, so they need no other sign.
     built_in = [family.thinking] if family.channels or family.thinking.anywhere else []
-    if reasoning == "none":
-        expected, hinted = [], []
-    elif reasoning == "think":
-        expected, hinted = built_in + in_template + in_vocabulary + [candidates[1]], []
-    else:
-        expected, hinted = built_in + in_template, in_vocabulary
-    return Syntax(name, family, form, next(iter(expected + hinted), None), chosen is not None, bool(expected))
+    expected = built_in + in_template + ([*in_vocabulary, candidates[1]] if reasoning == "think" else [])
+    thinking = None if reasoning == "none" else next(iter(expected + in_vocabulary), None)
+    return Syntax(name, family, form, thinking, native=chosen is not None, expects_reasoning=bool(expected))
 
 
 def _shown(template: str) -> list[tuple[str, Format]]:
@@ -108,7 +104,7 @@ def _shown(template: str) -> list[tuple[str, Format]]:
 
 
 def _detect(template: str, vocabulary: Collection[str]) -> tuple[str, Format] | None:
-    """The template decides. One that prints calls but builds its markers from parts leaves it to the tokens."""
+    """The template decides, or the tokens if it prints calls with markers that it does not spell out."""
     shown = _shown(template)
     if not shown and "tool_calls" in template:
         shown = _shown("\n".join(vocabulary))

@@ -1,4 +1,4 @@
-"""What the parser's tests and its fuzzer share: the cases, and a run that checks every promise about events."""
+"""What the parser's tests and fuzzer share: the cases, and a run that checks the shape of the events."""
 
 import json
 from dataclasses import dataclass, field

@@ -187,3 +187,19 @@ def test_a_recursive_schema_compiles(label):
     assert accepts(text)
     assert not accepts(write_calls(syntax.form, [("tree", {"kids": [{"n": "x"}]})]))
     assert exact(parse(syntax, tools, "", [text]).calls) == exact([("tree", tree)])
+
+
+@each_form
+def test_combined_schemas_keep_their_meaning(label):
+    syntax = syntax_for(label)
+    both = [{"type": "object", "properties": {key: {"type": "integer"}}, "required": [key]} for key in "xy"]
+    properties = {
+        "point": {"allOf": both},
+        "anything": {"anyOf": [{}, {"type": "null"}]},
+        "size": {"type": ["string", "null"], "enum": ["S"]},
+    }
+    accepts = acceptor(syntax, [Tool("f", parameters={"properties": properties})], required=True)
+    assert accepts(
+        write_calls(syntax.form, [("f", {"point": {"x": 1, "y": 2}, "anything": "a", "size": "S"})])
+    )
+    assert not accepts(write_calls(syntax.form, [("f", {"size": None})]))

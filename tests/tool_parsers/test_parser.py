@@ -132,6 +132,13 @@ def test_no_cut_after_the_name_leaks_markup(label):
         assert "xyz".startswith(parsed.calls[0][1]["s"]), text[:length]
 
 
+@pytest.mark.parametrize(("rest", "content"), [("", ""), ("<|channel|>final It is 4.", "It is 4.")])
+def test_a_harmony_header_with_no_message_marker_leaks_nothing(rest, content):
+    assert (
+        run("harmony", f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{rest}").content == content
+    )
+
+
 def test_text_around_calls_is_joined_by_one_newline():
     assert run("hermes", f"Before.\n\n{CALL}\n{CALL}\n\nAfter.").content == "Before.\nAfter."
 
