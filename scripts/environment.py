@@ -125,7 +125,8 @@ class Environment:
                 self._install_cpu_torch()
         done = install(*pins, "--editable", project)
         if done and "test" in extras:
-            done = install("--no-deps", "--requirement", (CONSTRAINTS / "no-deps.txt").as_uri())
+            packages = str(CONSTRAINTS / "no-deps.txt")
+            done = self._pip_install("--no-deps", "--no-compile", "--ignore-requires-python", "-r", packages)
         if not done:
             sys.exit("The install failed: see the messages above. Run the command again to retry.")
         self._record.write_text(json.dumps({"fingerprint": self._fingerprint(), "extras": sorted(extras)}))
