@@ -36,7 +36,7 @@ class Address:
             "grpc.initial_reconnect_backoff_ms": 100,
             "grpc.max_reconnect_backoff_ms": 1000,
             "grpc.use_local_subchannel_pool": 1,
-            # Drops a connection whose far end has vanished. Triton hangs up on pings under five minutes apart.
+            # Drops a connection whose far end has gone. Triton hangs up on pings under 5 minutes apart.
             "grpc.keepalive_time_ms": 330_000,
             "grpc.keepalive_timeout_ms": 20_000,
             "grpc.service_config": json.dumps({"methodConfig": [{"name": [{}], "waitForReady": patient}]}),

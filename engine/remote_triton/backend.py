@@ -62,7 +62,7 @@ def is_greedy(sampling: Sampling) -> bool:
 
 
 def filters(sampling: Sampling) -> tuple[float, int, float]:
-    """Temperature, top-k and top-p for TensorRT-LLM, which is greedy when told none, and refuses some zeros."""
+    """Temperature, top-k and top-p for TensorRT-LLM, which is greedy when told none of them."""
     return (1.0, 1, 1.0) if is_greedy(sampling) else (sampling.temperature, sampling.top_k, sampling.top_p)
 
 
@@ -84,7 +84,7 @@ class TextReader:
             return Step([], finish, text=text)
         # Half a character shows as U+FFFD until its other tokens come.
         settled = text if finish else text.rstrip("\ufffd")
-        shared = self._sent if settled.startswith(self._sent) else commonprefix([self._sent, settled])
+        shared = self._sent if settled.startswith(self._sent) else commonprefix([self._sent, settled])  # noqa: RUF071
         self._sent, self._held = settled, text[len(settled) :]
         return Step([], finish, text=settled[len(shared) :])
 

@@ -56,7 +56,8 @@ class Discovery:
                 each.model.name + ("" if each.text_level else " (token-level, the best)") for each in suitable
             ]
             raise StartupError(
-                f"The Triton server has several language models: {_listed(names)}. Choose one with --triton-model."
+                f"The Triton server has several language models: {_listed(names)}. "
+                "Choose one with --triton-model."
             )
         raise StartupError(
             f"The Triton server has no language model that this engine can use. Its ready models are: "
@@ -79,18 +80,16 @@ class Discovery:
 def _check(backend: Backend) -> None:
     """Refuse now a model that would fail every request."""
     model = backend.model
+    trial = backend.values(Request([0], Sampling(1), prompt_text="a"))
     try:
-        sent = {
-            tensor.name()
-            for tensor in model.encode(backend.values(Request([0], Sampling(1), prompt_text="a")))
-        }
+        sent = {tensor.name() for tensor in model.encode(trial)}
     except TensorError as error:
         raise StartupError(
             f"The Triton model {model.name} has an input of an unusual type: {error}"
         ) from error
     if missing := [name for name, tensor in model.inputs.items() if tensor.required and name not in sent]:
         raise StartupError(
-            f"The Triton model {model.name} requires inputs that this engine does not send: {_listed(missing)}. "
+            f"The Triton model {model.name} requires inputs that are never sent: {_listed(missing)}. "
             "Make them optional, or choose another model with --triton-model."
         )
     if backend.echoes():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 256  # Triton's own max_batch_size bounds one message, not the requests in flight
+SILENCE = 10.0  # seconds after which a stream from an unreachable server is given up
 LINGER = 1.0  # seconds for the server to close a finished stream, so that it does not record a cancellation
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 CLOSED = "The engine has been closed."
@@ -45,8 +47,7 @@ class Call:
     stream: Stream = field(init=False)
     task: asyncio.Task[None] = field(init=False)
     streams: bool
-    answered: bool = False
-    heard: bool = False  # since the server was last found unreachable
+    heard: float | None = None  # when its latest response came
 
     def fail(self, error: EngineError) -> None:
         self.stream.fail(error)
@@ -101,7 +102,7 @@ class TritonEngine:
     def report(self) -> Report:
         alive = not self._closed and self._watch.backend is not None
         # As far as can be told from here, a streaming request waits until its first response.
-        running = sum(call.answered or not call.streams for call in self._calls)
+        running = sum(call.heard is not None or not call.streams for call in self._calls)
         return Report(alive, running, len(self._calls) - running, recovers=not alive and not self._closed)
 
     async def close(self) -> None:
@@ -140,16 +141,16 @@ class TritonEngine:
                 self._loop.call_soon_threadsafe(self._fail_silent_calls)
 
     def _fail_silent_calls(self) -> None:
-        """A server that is draining takes no new calls but still feeds its streams, which are left to finish."""
+        """A draining server takes no new calls but still feeds its streams, which are left to finish."""
+        now = time.monotonic()
         for call in self._calls:
-            if not call.heard:
+            if call.heard is None or now - call.heard > SILENCE:
                 call.fail(EngineUnavailable(DOWN))
-            call.heard = False
 
 
 async def _relay(responses: Any, reader: Reader, call: Call) -> None:
     async for result, error in responses:
-        call.answered = call.heard = True
+        call.heard = time.monotonic()
         if error is not None:
             raise _failure(error.message())
         step = reader.read(decode(result.get_response()))
@@ -159,7 +160,7 @@ async def _relay(responses: Any, reader: Reader, call: Call) -> None:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(anext(responses, None), LINGER)
             return
-    if not call.answered:
+    if call.heard is None:
         raise EngineError("The Triton server closed the stream without a response.")
     call.stream.put(reader.end())
 

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The exit status: 0 if the engine passed, and 1 if not. `StartupError` says why it could not be tried."""
+    """The exit status: 0 if the engine passed, else 1. `StartupError` says why it could not be tried."""
     from openai_frontend.verify.command import verify
 
     return verify(args)

@@ -146,8 +146,8 @@ def _request(engine: Engine, plan: Plan, prompt: str, limit: int) -> Request:
     room = min(description.context_length - limit, description.max_prompt_tokens or len(ids))
     if not 0 < len(ids) <= room:
         raise StartupError(
-            f"The prompt {prompt[:30]!r} has {len(ids)} tokens, and with {limit} to generate there is room for "
-            f"{max(room, 0)}. Shorten it with --prompts, or raise --max-model-len."
+            f"The prompt {prompt[:30]!r} has {len(ids)} tokens, and with {limit} to generate there is "
+            f"room for {max(room, 0)}. Shorten it with --prompts, or raise --max-model-len."
         )
     sampling = Sampling(
         limit,

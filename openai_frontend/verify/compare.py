@@ -96,7 +96,7 @@ class Judge:
     def _rival(self, expected: Answer, position: int, text: str, matched: str) -> tuple[int, int | None]:
         """Where the text left the expected tokens, and for which other, if one explains more of it.
 
-        That may be before `position`, where it showed: " the" begins " there", and half a character is no text.
+        It may show only later, at `position`: " the" begins " there", and half a character is no text.
         """
         found: list[tuple[float, int, int]] = []
         for start in range(

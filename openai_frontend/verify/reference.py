@@ -43,7 +43,7 @@ class Reference:
         rows = self._forward(ids, use_cache=False).logits[0]
         scores, prompt_scores = [], []
         for position, (row, token) in enumerate(zip(rows, ids[1:], strict=False), 1 - len(prompt_ids)):
-            logprobs = row.log_softmax(-1)
+            logprobs = row.double().log_softmax(-1)
             if position < 0:
                 prompt_scores.append(float(logprobs[token]))
             else:

@@ -1,8 +1,9 @@
 """A gRPC server on loopback that has the tensors and habits of Triton's language-model backends.
 
 Behind them stands a toy model that strings common words together and obeys every sampling option. Tensors go
-through tritonclient's serialisers, not ours. `python -m tests.support.triton_standin KIND PORT TOKENIZER_JSON`
-runs it as a process that can be killed.
+through tritonclient's serialisers, not ours. To run it as a process that can be killed:
+
+    python -m tests.support.triton_standin KIND PORT TOKENIZER_JSON
 """
 
 import json
@@ -11,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
 
 import grpc
 import numpy as np
@@ -23,22 +25,23 @@ WORDS = " no the a river old mill and runs past green fields it meets open sea o
 
 # Each tensor is NAME:TYPE, then its dims if they are not [1]. A star marks a required input. These are the
 # tensors of each config.pbtxt, less those for images, drafts, LoRA, prompt tuning and metrics.
-SAMPLING = """temperature:FP32 repetition_penalty:FP32 min_tokens:INT32 presence_penalty:FP32 frequency_penalty:FP32
-    seed:UINT64 end_id:INT32 pad_id:INT32 beam_width:INT32 num_return_sequences:INT32 return_log_probs:BOOL
-    return_context_logits:BOOL return_generation_logits:BOOL return_num_input_tokens:BOOL
-    return_num_output_tokens:BOOL exclude_input_in_output:BOOL guided_decoding_guide_type:BYTES
-    guided_decoding_guide:BYTES"""
+SAMPLING = """temperature:FP32 repetition_penalty:FP32 min_tokens:INT32 presence_penalty:FP32
+    frequency_penalty:FP32 seed:UINT64 end_id:INT32 pad_id:INT32 beam_width:INT32 num_return_sequences:INT32
+    return_log_probs:BOOL return_context_logits:BOOL return_generation_logits:BOOL
+    return_num_input_tokens:BOOL return_num_output_tokens:BOOL exclude_input_in_output:BOOL
+    guided_decoding_guide_type:BYTES guided_decoding_guide:BYTES"""
 SCORES = "cum_log_probs:FP32:-1 output_log_probs:FP32:-1,-1 num_input_tokens:INT32 num_output_tokens:INT32"
 PIPELINE = (
     f"""*text_input:BYTES *max_tokens:INT32 bad_words:BYTES:-1 stop_words:BYTES:-1 top_k:INT32 top_p:FP32
-    length_penalty:FP32 stream:BOOL embedding_bias_words:BYTES:-1 embedding_bias_weights:FP32:-1 {SAMPLING}""",
+    length_penalty:FP32 stream:BOOL embedding_bias_words:BYTES:-1 embedding_bias_weights:FP32:-1
+    {SAMPLING}""",
     f"text_output:BYTES:-1 {SCORES}",
 )
 TENSORS = {
     "tokens": (
         f"""input_ids:INT32:-1 *input_lengths:INT32 *request_output_len:INT32 stop_words_list:INT32:2,-1
-        bad_words_list:INT32:2,-1 embedding_bias:FP32:-1 runtime_top_k:INT32 runtime_top_p:FP32 len_penalty:FP32
-        stop:BOOL streaming:BOOL {SAMPLING}""",
+        bad_words_list:INT32:2,-1 embedding_bias:FP32:-1 runtime_top_k:INT32 runtime_top_p:FP32
+        len_penalty:FP32 stop:BOOL streaming:BOOL {SAMPLING}""",
         f"output_ids:INT32:-1,-1 sequence_length:INT32:-1 {SCORES}",
     ),
     "ensemble": PIPELINE,
@@ -136,6 +139,11 @@ class Options:
     spaces_between_special_tokens: bool = True
 
 
+@cache
+def load_tokenizer(path):
+    return Tokenizer.from_file(path)
+
+
 def sample(words, prompt, output, options, end_id, random):
     logits = dict(
         zip(words, np.random.default_rng((prompt + output)[-3:]).normal(size=len(words)), strict=True)
@@ -159,7 +167,7 @@ def sample(words, prompt, output, options, end_id, random):
 class StandIn(service_pb2_grpc.GRPCInferenceServiceServicer):
     def __init__(self, models, tokenizer_file, *, port=0, pace=0.003):
         self.models, self.port, self.pace = models, port, pace
-        self.tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        self.tokenizer = load_tokenizer(str(tokenizer_file))
         self.script = None  # text to say in place of the toy model's, followed by EOS
         self.failure = None  # an error to send after the first response
         self.requests = []  # each one's inputs

@@ -1,6 +1,7 @@
 """Starting stand-in servers, and engines for them."""
 
 import asyncio
+from functools import cache
 from pathlib import Path
 
 from engine.config import EngineConfig
@@ -8,6 +9,7 @@ from engine.load import load_engine
 from tests.support.models import SMOL, hf_tokenizer, model_folder
 
 
+@cache
 def tokenizer_file():
     return Path(model_folder(SMOL, weights=False)) / "tokenizer.json"
 
