@@ -128,7 +128,7 @@ class Lark:
         return ["\n".join([f"start: {root.name}", *self._lines, ""]) for root, _ in roots]
 
     def _set_answer_apart(self, part: Part) -> list[Part]:
-        """A call that opens with `{"name"` would swallow the `{` of a JSON answer that may stand in its place.
+        """A call that opens with `{"name"` would swallow the `{` of a JSON answer offered in its place.
 
         No fusing can reach into the answer, so it gets a grammar of its own.
         """

@@ -51,7 +51,7 @@ class Writer:
         return self.write(constraint, text) is not None
 
     def walk(self, constraint, seed, phrases=(), limit=3000):
-        """Random allowed tokens up to the end. Now and then it tries a phrase, which leads out of free text."""
+        """Random allowed tokens up to the end. It often tries a phrase, which leads out of free text."""
         guide, rng = self.guides.start(constraint, [self.eos]), np.random.default_rng(seed)
         ids, phrase = [], b""
         for _ in range(limit):

@@ -48,7 +48,7 @@ def syntax_of(name, form, reasoning):
 
 @cache
 def special_writer():
-    """Each format's markers are special tokens. Of DeepSeek's DSML tags only a part is, as in its own vocabulary."""
+    """Every marker is a special token. Of a DSML tag only a part is, as in DeepSeek's vocabulary."""
     markers = {marker for name, form in FORMS for marker in syntax_of(name, form, True).markers}
     whole = sorted(m for m in markers if m == "｜DSML｜" or ("｜DSML｜" not in m and m[-1] in ">]"))
     tokenizer = copy.deepcopy(hf_tokenizer())
