@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, rms_norm, silu
+from torch.nn.functional import embedding, silu
 
 from engine.embedded.attention import Batch, CacheShape
 from engine.embedded.linear import pack
@@ -40,18 +41,24 @@ class _Projection:
 
 
 class _Norm:
+    """RMS norm in float32, as x * weight * sqrt(n) / hypot(|x|, sqrt(n * epsilon)): half the operators."""
+
     def __init__(self, norm: Any) -> None:
-        self._weight, self._epsilon = norm.weight.detach().clone(), norm.variance_epsilon
+        width = len(norm.weight)
+        self._weight = norm.weight.float() * math.sqrt(width)
+        self._floor = self._weight.new_tensor(math.sqrt(width * norm.variance_epsilon))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._weight.shape, self._weight, self._epsilon)
+        length = torch.linalg.vector_norm(x, 2, -1, True, dtype=torch.float32).hypot_(self._floor)
+        normed: Tensor = (x * self._weight).div_(length)
+        return normed if x.dtype is torch.float32 else normed.to(x.dtype)
 
 
 class _Layer:
-    def __init__(self, index: int, layer: Any, config: Any, shape: CacheShape, adapters: Adapters) -> None:
+    def __init__(self, index: int, layer: Any, shape: CacheShape, adapters: Adapters) -> None:
         attention = layer.self_attn
         self._index = index
-        self._heads, self._key_heads, self._size = config.num_attention_heads, shape.heads, shape.head_size
+        self._heads, self._key_heads, self._size = shape.query_heads, shape.key_heads, shape.head_size
         self._scale = attention.scaling
         self._rotates = getattr(attention, "use_rope", True)
         self._residual_scale = getattr(layer, "residual_multiplier", 1)
@@ -97,7 +104,7 @@ class FusedRunner:
         body, config = model.model, model.config
         self._shape, self._adapters = shape, adapters
         self._cache: list[Tensor] = []
-        self._layers = [_Layer(i, layer, config, shape, adapters) for i, layer in enumerate(body.layers)]
+        self._layers = [_Layer(i, layer, shape, adapters) for i, layer in enumerate(body.layers)]
         self._rotary = body.rotary_emb
         self._norm = _Norm(body.norm)
         self._head = _Projection([model.lm_head], adapters)
@@ -110,7 +117,7 @@ class FusedRunner:
         self._cache = self._shape.allocate(blocks)
 
     def run(self, chunks: list[Chunk]) -> list[Iterable[Tensor]]:
-        batch = Batch(chunks, self._cache)
+        batch = Batch(chunks, self._cache, self._shape)
         self._adapters.select(chunks)
         hidden = embedding(batch.tokens, self._embeddings).to(self._shape.dtype)
         if self._embedding_scale is not None:
@@ -129,9 +136,7 @@ class FusedRunner:
         logits = self._head(self._norm(hidden))
         if self._logits_divisor is not None:
             logits /= self._logits_divisor
-        return [
-            [rows] if len(rows) else [] for rows in logits.float().cpu().split([c.wanted for c in chunks])
-        ]
+        return batch.by_chunk(logits)
 
     def _rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor] | None:
         """Cosines, and sines with the sign that each half of a head takes when the halves are swapped."""
@@ -146,6 +151,7 @@ def _narrowed(weight: Tensor) -> Tensor:
     """The weight in bfloat16, if that loses nothing."""
     narrow = weight.bfloat16()
     same = all(
-        torch.equal(a.to(b.dtype), b) for a, b in zip(narrow.split(256), weight.split(256), strict=True)
+        torch.equal(a.to(b.dtype), b)
+        for a, b in zip(torch.split(narrow, 256), torch.split(weight, 256), strict=True)
     )
     return narrow if same else weight

@@ -41,7 +41,7 @@ def _half_weights(weight: Tensor, bias: Tensor | None) -> Product | None:
     """
     if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return None
-    loss = torch.stack([(rows.half() - rows).norm() for rows in weight.split(256)]).norm()
+    loss = torch.stack([(rows.half() - rows).norm() for rows in torch.split(weight, 256)]).norm()
     if not loss <= weight.norm() * 2**-24:
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)

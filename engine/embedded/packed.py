@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,12 +25,13 @@ def _attention(
     values: Tensor,
     attention_mask: Tensor | None = None,
     *,
-    packed_batch: Batch,
-    scaling: float | None = None,
+    scaling: float,
     **_: object,
 ) -> tuple[Tensor, None]:
     keys_values = torch.cat((keys[0], values[0])).transpose(0, 1)
-    output = packed_batch.attend(module.layer_idx, queries[0].transpose(0, 1), keys_values, scaling)
+    output = module.current_step.batch.attend(
+        module.layer_idx, queries[0].transpose(0, 1), keys_values, scaling
+    )
     return output.contiguous()[None], None
 
 
@@ -42,6 +44,10 @@ class PackedRunner:
         model.config._attn_implementation = _ATTENTION
         self._model, self._shape, self._adapters = model, shape, adapters
         self._cache: list[Tensor] = []
+        self._step = SimpleNamespace(batch=None)  # not every model passes extra arguments to its attention
+        for module in model.modules():
+            if hasattr(module, "layer_idx"):
+                module.current_step = self._step
         for parent in [module for module in model.modules() if type(module) is not torch.nn.Linear]:
             for name, child in parent.named_children():
                 if type(child) is torch.nn.Linear:
@@ -54,15 +60,12 @@ class PackedRunner:
         self._cache = self._shape.allocate(blocks)
 
     def run(self, chunks: list[Chunk]) -> list[Iterable[Tensor]]:
-        batch = Batch(chunks, self._cache)
+        batch = self._step.batch = Batch(chunks, self._cache, self._shape)
         self._adapters.select(chunks)
         logits = self._model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
             use_cache=False,
             logits_to_keep=batch.wanted,
-            packed_batch=batch,
         ).logits[0]
-        return [
-            [rows] if len(rows) else [] for rows in logits.float().cpu().split([c.wanted for c in chunks])
-        ]
+        return batch.by_chunk(logits)

@@ -14,6 +14,7 @@ from engine.embedded.lora import Adapters
 from engine.embedded.sequence import Chunk
 
 _CACHE_NAMES = ("cache", "cache_params", "state", "past_key_values")
+_SHORTEST_CACHED = 4  # some convolution caches go wrong on a prompt that is shorter than their kernel
 
 
 class PlainRunner:
@@ -45,33 +46,41 @@ class PlainRunner:
             sequence.model_cache, start = None, 0
         self._adapters.select([chunk])
         self._rewind_rotaries()
+        tokens = sequence.tokens[start : chunk.end]
+        caches = self.caches and chunk.end >= _SHORTEST_CACHED
         hidden: list[Tensor] = []
 
         def keep_last_row(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
-            hidden.append(inputs[0])
-            return inputs[0][:, -1:]
+            hidden.append(inputs[0][:, : len(tokens)])
+            return hidden[0][:, -1:]
 
+        # Some recurrent layers take a lone token for a decoding step, and use what the last pass left.
+        padded = tokens * 2 if chunk.end == 1 else tokens
         with self._model.get_output_embeddings().register_forward_pre_hook(keep_last_row):
-            output = self._model(
-                **self._inputs(sequence.tokens[start : chunk.end], start, sequence.model_cache)
-            )
-        if self.caches:
+            output = self._model(**self._inputs(padded, start, sequence.model_cache, caches))
+        if caches:
             sequence.model_cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+            if sequence.model_cache is None:  # it keeps its state in its layers, where requests would mix
+                self.caches = self.splits_prompts = False
         if not chunk.wanted:
             return []
         if chunk.wanted == 1 or not hidden:
-            return [output.logits[0, -chunk.wanted :].float().cpu()]
+            return [output.logits[0, : len(tokens)][-chunk.wanted :].float().cpu()]
         return self._slabs(hidden[0][:, -chunk.wanted :])
 
-    def _inputs(self, tokens: list[int], start: int, cache: Any) -> dict[str, Any]:
+    def _inputs(self, tokens: list[int], start: int, cache: Any, caches: bool) -> dict[str, Any]:
         device = self._model.device
-        ids = torch.tensor([tokens], device=device)
-        positions = torch.arange(start, start + len(tokens), device=device)
-        inputs = {"input_ids": ids, "use_cache": self.caches, "return_dict": True}
+        inputs = {
+            "input_ids": torch.tensor([tokens], device=device),
+            "use_cache": caches,
+            "return_dict": True,
+        }
         if "cache_position" in self._parameters:
-            inputs["cache_position"] = positions
-            if cache is None and self.caches:  # where transformers 4 makes the caches of hybrid models
-                cache = self._model.prepare_inputs_for_generation(**inputs).get(self._cache_name)
+            inputs["cache_position"] = torch.arange(start, start + len(tokens), device=device)
+            if cache is None and caches:  # where transformers 4 makes the caches of recurrent models
+                prepared = self._model.prepare_inputs_for_generation(**inputs)
+                cache = prepared.get(self._cache_name)
+                inputs["cache_position"] = prepared.get("cache_position", inputs["cache_position"])
         if cache is not None and self._cache_name:
             inputs[self._cache_name] = cache
         return inputs
@@ -84,7 +93,7 @@ class PlainRunner:
         """
         dummy = torch.zeros((1, 1), dtype=torch.long, device=self._model.device)
         head = self._model.get_output_embeddings()
-        for rows in hidden.split(self._slab_rows, dim=1):
+        for rows in torch.split(hidden, self._slab_rows, dim=1):
             with head.register_forward_pre_hook(lambda *_, rows=rows: rows):
                 logits = self._model(input_ids=dummy, use_cache=False, return_dict=True).logits
             yield logits[0].float().cpu()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import logging
+import os
+from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from engine.config import EngineConfig
 from engine.embedded.attention import CacheShape
 from engine.embedded.blocks import BLOCK_TOKENS, Blocks, blocks_for
+from engine.embedded.cgroups import cgroup_cores
 from engine.embedded.families import choose_path, splits_prompts
 from engine.embedded.fused import FusedRunner
 from engine.embedded.lora import Adapters
@@ -37,6 +40,9 @@ _TRIAL_PROMPTS = ([11, 5, 23, 8, 17, 3], [7, 29, 13, 19, 4, 26])
 
 
 def start(config: EngineConfig) -> Worker:
+    cores = min(cgroup_cores(Path("/")), default=None)
+    if cores and cores < torch.get_num_threads() and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(cores)  # more threads would spend the quota on waiting for each other
     try:
         with torch.inference_mode():
             return _start(config)
@@ -142,7 +148,9 @@ def _cache_shape(model: Any) -> CacheShape:
     heads = number("num_attention_heads") or 1
     head_size = number("head_dim") or number("hidden_size") // heads or 128
     key_heads = number("num_key_value_heads") or heads
-    return CacheShape(number("num_hidden_layers") or 1, key_heads, head_size, model.dtype, model.device)
+    return CacheShape(
+        number("num_hidden_layers") or 1, heads, key_heads, head_size, model.dtype, model.device
+    )
 
 
 def _block_count(config: EngineConfig, shape: CacheShape, max_batch_size: int) -> int:

@@ -35,6 +35,8 @@ def peft_output(adapter, prompt_ids, max_tokens, model=None):
 
     adapted = PeftModel.from_pretrained(_base(model), adapter)
     adapted.generation_config.eos_token_id = None
+    # transformers 5.5 fails on its own cache for a Granite 4 that has no Mamba layers.
+    adapted.generation_config.use_cache = adapted.config.model_type != "granitemoehybrid"
     ids = torch.tensor([prompt_ids])
     output = adapted.generate(
         input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False

@@ -127,14 +127,22 @@ async def test_a_crowd_in_a_small_cache_gets_what_each_gets_alone(tmp_path, wind
     assert recomputed, "no sequence was sent back to the queue"
 
 
-async def test_rows_of_very_different_lengths_decode_together(llama):
-    requests = [request(prompt(length, length), 10) for length in (200, 3, 180, 20, 100)]
-    async with running(llama) as engine:
-        for layer in engine._worker.runner._cache:
-            layer.data.numpy().fill(float("nan"))  # memory that was never written may hold anything
-        together = await answers(engine, *requests)
-        alone = [(await answers(engine, replace(each, cache_salt="alone")))[0] for each in requests]
-    assert together == alone
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_rows_of_very_different_lengths_decode_together(llama, dtype):
+    import torch
+
+    prompts = [prompt(length, length) for length in (200, 3, 180, 20, 100)]
+    async with running(llama, dtype=dtype) as engine:
+        with torch.inference_mode():
+            for layer in engine._worker.runner._cache:
+                layer.fill_(torch.nan)  # memory that was never written may hold anything
+        together = await answers(engine, *[request(ids, 10, logprobs=0) for ids in prompts])
+    model = reference_model(llama)
+    for ids, answer in zip(prompts, together, strict=True):
+        rows = reference_logprobs(model, ids + answer.token_ids[:-1])[len(ids) - 1 :]
+        expected = [float(row[token]) for row, token in zip(rows, answer.token_ids, strict=True)]
+        tolerance = 2e-4 if dtype == "float32" else 0.15
+        assert [entry.logprob for entry in answer.logprobs] == pytest.approx(expected, abs=tolerance)
 
 
 async def test_the_least_recently_used_prefix_is_evicted(llama):

@@ -106,6 +106,10 @@ CASES = {
         {"num_hidden_layers": 3, "attention_window_size": 8, "lru_width": 32},
     ),
 }
+QUICK = {
+    *("llama with biases", "qwen3", "smollm3", "granite 4", "mixtral", "phi3", "mistral with a window"),
+    *("gemma2", "gemma3", "gpt_oss", "gpt2", "dynamic rope", "longrope", "lfm2", "granite 4 with mamba"),
+}
 PROMPTS = [prompt(45, 1), prompt(29, 2), prompt(1, 3)]  # the second crosses LongRoPE's switch as it decodes
 
 
@@ -130,7 +134,9 @@ def own_tokens(name, folder, model, ids, count):
     return [int(row.argmax()) for row in rows], [float(row.max()) for row in rows]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 async def test_a_family_gives_its_own_tokens_and_logprobs(name, tmp_path, caplog):
     path, family, options = CASES[name]
     folder = save_model(tmp_path, family, **options)
@@ -150,6 +156,16 @@ async def test_a_family_gives_its_own_tokens_and_logprobs(name, tmp_path, caplog
     if family != "recurrent_gemma":  # which keeps state in its layers, and so runs without a cache
         ours = [record for record in caplog.records if record.name.startswith("engine.")]
         assert [record.getMessage() for record in ours if record.levelno >= logging.WARNING] == []
+
+
+@pytest.mark.parametrize("step_tokens", [150, 512])
+async def test_a_prompt_of_several_attention_tiles(tmp_path, step_tokens):
+    folder, ids = save_model(tmp_path, max_position_embeddings=512), prompt(300)
+    async with running(folder, context_length=512, max_num_tokens=step_tokens) as engine:
+        [scored] = await answers(engine, request(ids, 1, prompt_logprobs=0))
+    rows = reference_logprobs(reference_model(folder), ids)
+    expected = [float(row[token]) for row, token in zip(rows, ids[1:], strict=False)]
+    assert [entry.logprob for entry in scored.prompt_logprobs] == pytest.approx(expected, abs=2e-4)
 
 
 async def test_a_batched_path_that_disagrees_with_the_model_is_not_used(tmp_path, monkeypatch):

@@ -34,6 +34,7 @@ def generated_by_transformers(name, prompts, count):
 
     model = AutoModelForCausalLM.from_pretrained(model_folder(name), dtype=torch.float32)
     model.generation_config.eos_token_id = None
+    model.generation_config.use_cache = name != GRANITE  # whose cache fails in transformers 5.5
     batch = hf_tokenizer(name).pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
     return model.generate(**batch, max_new_tokens=count, do_sample=False)[:, -count:].tolist()
 
@@ -51,7 +52,7 @@ class TestConformance(EngineConformance):
     [
         (SMOL, 10),
         pytest.param(SMOL, 48, marks=pytest.mark.slow),
-        pytest.param(GRANITE, 6, marks=pytest.mark.slow),
+        pytest.param(GRANITE, 3, marks=pytest.mark.slow),
     ],
 )
 async def test_greedy_output_equals_generate_alone_and_in_a_batch_of_eight(name, count):

@@ -70,11 +70,11 @@ async def test_the_cache_is_not_touched_until_it_is_used(llama):
 
 
 def test_cgroup_limits_count_ancestors_and_not_the_page_cache(tmp_path):
-    from engine.embedded.memory import cgroup_room
+    from engine.embedded.cgroups import cgroup_cores, cgroup_room
 
     assert list(cgroup_room(tmp_path)) == []
     files = {
-        "proc/self/cgroup": "5:cpu:/x\n4:memory:/not/mounted\n0::/pod/server\n",
+        "proc/self/cgroup": "5:cpu,cpuacct:/x\n4:memory:/not/mounted\n0::/pod/server\n",
         "sys/fs/cgroup/pod/server/memory.max": "max\n",
         "sys/fs/cgroup/pod/memory.max": "1000\n",
         "sys/fs/cgroup/pod/memory.current": "900\n",
@@ -82,11 +82,18 @@ def test_cgroup_limits_count_ancestors_and_not_the_page_cache(tmp_path):
         "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000\n",
         "sys/fs/cgroup/memory/memory.usage_in_bytes": "3000\n",
         "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 500\n",
+        "sys/fs/cgroup/pod/server/cpu.max": "max 100000\n",
+        "sys/fs/cgroup/pod/cpu.max": "250000 100000\n",
+        "sys/fs/cgroup/cpu/x/cpu.cfs_quota_us": "50000\n",
+        "sys/fs/cgroup/cpu/x/cpu.cfs_period_us": "100000\n",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert sorted(cgroup_room(tmp_path)) == [400, 2500]
+    assert sorted(cgroup_cores(tmp_path)) == [1, 2]
 
 
 @pytest.mark.parametrize("kind", ["saved in bfloat16", "full float32", "huge", "tiny", "no packing"])

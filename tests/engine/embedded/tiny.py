@@ -44,12 +44,12 @@ def reference_model(folder):
 
 
 def reference_logprobs(model, ids):
-    """From one pass with no cache. Dynamic RoPE keeps state, which a pass over one token clears."""
+    """From one pass with no cache. A lone token is doubled, or a recurrent layer may reuse old state."""
     import torch
 
     with torch.no_grad():
-        model(torch.tensor([ids[:1]]), use_cache=False)
-        return model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
+        logits = model(torch.tensor([ids if ids[1:] else ids * 2]), use_cache=False).logits
+    return logits[0, : len(ids)].log_softmax(-1)
 
 
 def config_for(folder, **options):
