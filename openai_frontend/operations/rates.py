@@ -73,7 +73,7 @@ class Rates:
             wait, kind, rate = max(waits)
             seconds = min(LONGEST_RETRY, max(1, math.ceil(wait)))
             raise RateLimited(
-                f"Rate limit reached: this key may use {rate} {kind} per minute. Please try again in {seconds}s.",
+                f"This key may use {rate} {kind} per minute. Please try again in {seconds}s.",
                 headers={"retry-after": str(seconds)},
             )
 

@@ -1,6 +1,6 @@
 """Who may call the server, and how it is watched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from openai_frontend.settings.option import option
 
@@ -10,7 +10,7 @@ class KeySettings:
     """One entry under `keys:` in the config file."""
 
     name: str
-    key: str
+    key: str = field(repr=False)
     models: tuple[str, ...] | None = None  # None allows every model
     admin: bool = False
     requests_per_minute: int | None = None
@@ -21,9 +21,9 @@ class KeySettings:
 class RestrictedApi:
     """Triton's way to guard groups of routes: a header that must have a value."""
 
-    groups: tuple[str, ...]  # "inference", "model-repository"
+    groups: tuple[str, ...]  # "inference", "model-repository", "model-management", "metrics", "health"
     header: str
-    value: str
+    value: str = field(repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

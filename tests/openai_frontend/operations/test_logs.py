@@ -1,0 +1,154 @@
+"""One line for each request, which no client can forge and no reader can block."""
+
+import json
+import logging
+import os
+import re
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from openai_frontend.operations.log_writer import LogWriter
+from openai_frontend.operations.logs import JsonFormat, TextFormat
+from tests.openai_frontend.operations.watching import SCRIPT, chat, open_stream, settled
+from tests.support.server import NAME, replay, replay_arguments, spawn, wait_until
+
+
+@pytest.fixture(scope="module")
+def server():
+    with replay(SCRIPT, "--replay-step-ms", 2) as running:
+        yield running
+
+
+@pytest.fixture
+def logged(server, caplog):
+    """Gives the lines so far, in a format."""
+    settled(server)
+    caplog.set_level(logging.INFO, "openai_frontend")
+
+    def lines(form):
+        settled(server)
+        return [form.format(record) for record in caplog.records if record.name.startswith("openai_frontend")]
+
+    return lines
+
+
+def record_of(message, exc_info=None):
+    return logging.LogRecord("test", logging.INFO, "", 0, message, (), exc_info)
+
+
+def test_a_request_leaves_one_line_with_its_id_and_counts(server, logged):
+    reply = chat(server, {})
+    (line,) = map(json.loads, logged(JsonFormat()))
+    usage = reply.json()["usage"]
+    assert re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", line.pop("time"))
+    assert line.pop("duration_ms") >= line.pop("first_token_ms") >= line.pop("queue_ms") >= 0
+    assert line == {
+        "level": "info",
+        "logger": "openai_frontend.requests",
+        "message": "request",
+        "request_id": reply.headers["x-request-id"],
+        "method": "POST",
+        "path": "/v1/chat/completions",
+        "status": 200,
+        "caller": "anonymous",
+        "model": NAME,
+        "prompt_tokens": usage["prompt_tokens"],
+        "cached_tokens": 0,
+        "completion_tokens": usage["completion_tokens"],
+        "finish": "stop",
+    }
+
+
+def test_failures_are_logged_without_the_requests_text(server, logged):
+    chat(server, {}, "break secret", stream=True)
+    assert "secret" in chat(server, {}, model="secret").text
+    with open_stream(server):
+        pass
+    lines = logged(TextFormat())
+    outcomes = [re.findall(r"(?:status|error)=(\S+)", line) for line in lines]
+    assert sorted(outcomes) == [["404", "model_not_found"], ["499"], ["500", "engine_error"]]
+    assert "secret" not in str(lines) and "One" not in str(lines)
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept"),
+    [("3f1c-b7.a_9", True), ("a" * 128, True), ("a" * 129, False), ("a status=200", False), (b"\xe9", False)],
+)
+def test_only_a_well_formed_id_is_kept(server, logged, sent, kept):
+    given_id = server.http.get("/v1/models", headers={"x-request-id": sent}).headers["x-request-id"]
+    assert given_id == sent if kept else re.fullmatch(r"req_[0-9a-f]{24}", given_id)
+    assert f"request_id={given_id} " in logged(TextFormat())[0]
+
+
+def test_a_path_cannot_forge_a_line_or_a_field(server, logged):
+    server.http.get("/x%0A2030-01-01%20INFO%20status=200%1B[2J%E2%80%A8" + "y" * 5000)
+    (line,) = logged(TextFormat())
+    assert line.isascii() and line.isprintable() and line.count("status=") == 1 and len(line) < 500
+
+
+def test_health_checks_and_scrapes_show_only_at_debug(server, logged, caplog):
+    for level, count in ((logging.INFO, 0), (logging.DEBUG, 3)):
+        caplog.set_level(level, "openai_frontend")
+        for path in ("/health", "/health/ready", "/metrics"):
+            server.http.get(path)
+        assert len(logged(TextFormat())) == count
+
+
+@given(st.text())
+@example("a\nb\rc\x0bd\x85e\u2028f\x1b[2J\ud800")
+def test_no_message_or_traceback_can_start_a_line(text):
+    try:
+        raise ValueError(text)
+    except ValueError:
+        record = record_of(text, sys.exc_info())
+    lines = TextFormat().format(record).splitlines()
+    assert all(line.isprintable() for line in lines) and all(line.startswith("  | ") for line in lines[1:])
+    (line,) = JsonFormat().format(record).splitlines()
+    assert "ValueError" in json.loads(line)["message"]
+
+
+def test_a_blocked_reader_blocks_nobody_and_is_told_what_it_lost():
+    reading, writing = os.pipe()
+    writer, lines = LogWriter(writing, max_backlog=100_000), [f"{n} {'x' * 5000}" for n in range(200)]
+    for line in lines:  # far more than a pipe holds
+        writer.handle(record_of(line))
+    with open(reading) as pipe:
+        read = []
+        while not (line := pipe.readline()).startswith("Dropped"):
+            read.append(line.rstrip())
+        assert read == [sent for sent in lines if sent in read] and read[:20] == lines[:20]
+        assert len(read) + int(line.split()[1]) == len(lines)
+        writer.handle(record_of("again"))
+        assert pipe.readline() == "again\n"
+    writer.flush()
+    writer.handle(record_of("to a reader that has gone"))
+    os.close(writing)
+
+
+def test_lines_from_many_threads_stay_whole():
+    reading, writing = os.pipe()
+    writer, lines = LogWriter(writing), [letter * 9000 for letter in "abcd" * 20]
+    with open(reading) as pipe, ThreadPoolExecutor(4) as pool:
+        pool.map(writer.handle, map(record_of, lines))
+        assert sorted(pipe.readline().rstrip() for _ in lines) == sorted(lines)
+    writer.flush()
+    os.close(writing)
+
+
+@pytest.mark.slow
+def test_the_command_logs_json_for_requests_and_for_uvicorn(tmp_path):
+    with spawn(*replay_arguments(tmp_path, SCRIPT), "--log-format", "json") as process:
+        request_id = process.clients.chat("hello").headers["x-request-id"]
+        url = process.clients.http.base_url
+        with socket.create_connection((url.host, url.port)) as connection:
+            connection.sendall(b"not http\r\n\r\n")
+            connection.recv(100)
+        wait_until(lambda: "uvicorn" in process.log)
+        lines = [json.loads(line) for line in process.log.splitlines() if line.startswith("{")]
+    assert [line["request_id"] for line in lines if line["message"] == "request"] == [request_id]
+    assert [line["level"] for line in lines if line["logger"] == "uvicorn.error"] == ["warning"]

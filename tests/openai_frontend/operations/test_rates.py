@@ -1,0 +1,182 @@
+"""Request and token rates, in memory and shared through Redis."""
+
+import asyncio
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+from openai_frontend.operations.buckets import LocalBuckets
+from openai_frontend.operations.exchange import Caller
+from openai_frontend.operations.rates import OPEN_ENDED_TOKENS, duration
+from tests.openai_frontend.operations.watching import bearer, chat, chat_body, keyed, open_stream, settled
+from tests.support.redis_server import free_port, redis_server
+
+# Buckets refill in real time, so these rates are low enough that a slow machine adds nothing that counts.
+REQUESTS = Caller("a", "a", requests_per_minute=2)
+TOKENS = Caller("b", "b", tokens_per_minute=2)
+
+
+@pytest.fixture(scope="module")
+def server():
+    keys = {name: {"tokens_per_minute": 100} for name in ("burst", "refund", "leaver", "open")}
+    keys |= {"few": {"requests_per_minute": 2}, "free": {}}
+    with keyed(keys, "--replay-step-ms", 5) as running:
+        yield running
+
+
+def test_a_request_rate_gives_429_with_openais_headers(server):
+    first, second = chat(server, bearer("few")), chat(server, bearer("few"), stream=True)
+    assert [r.headers["x-ratelimit-remaining-requests"] for r in (first, second)] == ["1", "0"]
+    assert first.headers["x-ratelimit-limit-requests"] == "2"
+    assert first.headers["x-ratelimit-reset-requests"] == "30s"
+    assert "x-ratelimit-limit-tokens" not in first.headers
+    with pytest.raises(openai.RateLimitError, match="2 requests per minute") as refusal:
+        server.openai.with_options(api_key="sk-few").chat.completions.create(**chat_body())
+    assert refusal.value.code == "rate_limit_exceeded"
+    assert 1 <= int(refusal.value.response.headers["retry-after"]) <= 30
+    assert refusal.value.response.headers["x-ratelimit-remaining-requests"] == "0"
+    assert server.http.get("/v1/models", headers=bearer("few")).status_code == 200
+    free = chat(server, bearer("free"))
+    assert free.status_code == 200 and not [name for name in free.headers if "ratelimit" in name]
+
+
+def test_a_burst_gets_one_request_past_a_token_rate_at_most(server):
+    with ThreadPoolExecutor(20) as pool:
+        replies = list(pool.map(lambda _: chat(server, bearer("burst"), "go on", max_tokens=60), range(20)))
+    served = [reply.json()["usage"]["total_tokens"] for reply in replies if reply.status_code == 200]
+    assert len(served) == 2 and served[0] < 100 < sum(served)
+    assert {reply.status_code for reply in replies} == {200, 429}
+
+
+def test_what_was_reserved_and_not_used_comes_back(server):
+    assert chat(server, bearer("refund"), max_tokens=5000, temperature=-1).status_code == 400
+    reply = chat(server, bearer("refund"), max_tokens=5000)
+    assert reply.headers["x-ratelimit-remaining-tokens"] == "0"
+    settled(server)
+    after = chat(server, bearer("refund"), max_tokens=1)
+    used = reply.json()["usage"]["total_tokens"] + after.json()["usage"]["total_tokens"]
+    assert 100 - used <= int(after.headers["x-ratelimit-remaining-tokens"]) < 100 - used / 2
+
+
+def test_a_reply_with_no_limit_reserves_less_than_the_context(server):
+    reply = chat(server, bearer("open"))
+    reserved = reply.json()["usage"]["prompt_tokens"] + OPEN_ENDED_TOKENS
+    assert reply.headers["x-ratelimit-reset-tokens"] == duration(reserved * 60 / 100)
+
+
+def test_a_client_that_leaves_pays_for_what_was_made(server):
+    with open_stream(server, bearer("leaver")) as stream:
+        lines = stream.iter_lines()
+        next(lines)
+        refused = chat(server, bearer("leaver"))
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "60")
+    settled(server)
+    reset = chat(server, bearer("leaver"), max_tokens=1).headers["x-ratelimit-reset-tokens"]
+    minutes, _, seconds = reset.removesuffix("s").rpartition("m")
+    assert 40 < (int(minutes or 0) * 60 + float(seconds)) * 100 / 60 < 4000  # two prompts, and not 8,000
+
+
+@pytest.mark.parametrize(("seconds", "text"), [(0, "0s"), (0.02, "20ms"), (1.5, "1.5s"), (359.9999, "6m0s")])
+def test_durations(seconds, text):
+    assert duration(seconds) == text
+
+
+async def test_a_bucket_refills_evenly_and_holds_one_minute():
+    now = [0.0]
+    buckets, caller = LocalBuckets(lambda: now[0]), Caller("c", "c", False, None, 60, 600)
+    assert await buckets.take(caller, 1, 700) == (True, 59, -100)
+    now[0] = 5
+    assert await buckets.take(caller, 1, 1) == (False, 60, -50)
+    now[0] = 15
+    assert await buckets.take(caller, 1, 1) == (True, 59, 49)
+    now[0] = 1000
+    buckets.adjust(caller, -5000)
+    assert await buckets.take(caller, 0, 0) == (True, 60, 600)
+
+
+def shared(url, **options):
+    from openai_frontend.operations.redis_buckets import RedisBuckets
+
+    return RedisBuckets(url, **options)
+
+
+@pytest.fixture(params=["memory", pytest.param("redis", marks=pytest.mark.slow)])
+async def buckets(request):
+    with ExitStack() as stack:
+        made = LocalBuckets() if request.param == "memory" else shared(stack.enter_context(redis_server()))
+        yield made
+        await made.close()
+
+
+async def test_both_forms_keep_one_rule(buckets, caplog):
+    async def take(caller, requests, tokens):
+        granted, request_level, token_level = await buckets.take(caller, requests, tokens)
+        return granted, int(request_level // 1), int(token_level // 1)
+
+    both = Caller("c", "c", requests_per_minute=2, tokens_per_minute=2)
+    assert await take(both, 1, 10) == (True, 1, -8)
+    assert await take(both, 1, 1) == (False, 1, -8)
+    buckets.adjust(both, -50)
+    assert await take(both, 1, 0) == (True, 0, 2)
+    assert await take(both, 1, 1) == (False, 0, 2)
+    assert await take(both, 0, 1) == (True, 0, 1)
+    assert [(await take(REQUESTS, 1, 0))[0] for _ in range(3)] == [True, True, False]
+    assert [(await take(TOKENS, 1, 1))[0] for _ in range(3)] == [True, True, False]
+    assert not caplog.records  # Redis itself answered
+
+
+@pytest.mark.slow
+async def test_replicas_draw_on_one_bucket_atomically():
+    with redis_server() as url:
+        replicas = [shared(url), shared(url.replace("redis:", "valkey:"))]
+        levels = await asyncio.gather(*(replica.take(REQUESTS, 1, 0) for replica in replicas * 25))
+        assert sum(level.granted for level in levels) == 2
+        replicas[0].adjust(TOKENS, 50)
+        await replicas[0].close()
+        assert not (await replicas[1].take(TOKENS, 1, 0)).granted
+        await replicas[1].close()
+
+
+@pytest.mark.slow
+async def test_while_redis_is_down_each_replica_limits_by_itself(caplog):
+    port = free_port()
+    with redis_server(port) as url:
+        buckets = shared(url, retry_seconds=0)
+        assert (await buckets.take(REQUESTS, 1, 0)).granted
+    assert [(await buckets.take(REQUESTS, 1, 0)).granted for _ in range(3)] == [True, True, False]
+    assert caplog.text.count("Rates count for each replica") == 1
+    with redis_server(port):
+        assert (await buckets.take(REQUESTS, 1, 0)).granted
+        await buckets.close()
+
+
+@pytest.mark.slow
+async def test_a_redis_that_never_answers_is_not_waited_for_again(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        buckets = shared(f"redis://:hunter2@127.0.0.1:{silent.getsockname()[1]}", retry_seconds=600)
+        assert [(await buckets.take(REQUESTS, 1, 0)).granted for _ in range(3)] == [True, True, False]
+        await buckets.close()
+        silent.setblocking(False)
+        silent.accept()[0].close()
+        with pytest.raises(BlockingIOError):
+            silent.accept()
+    assert "TimeoutError" in caplog.text and "hunter2" not in caplog.text
+
+
+@pytest.mark.slow
+def test_two_servers_share_a_rate_through_the_store():
+    keys = {"few": {"requests_per_minute": 2}}
+    with (
+        redis_server() as url,
+        keyed(keys, "--store-url", url) as one,
+        keyed(keys, "--store-url", url) as two,
+    ):
+        assert [chat(server, bearer("few")).status_code for server in (one, two, one, two)] == [
+            200,
+            200,
+            429,
+            429,
+        ]
