@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jinja2 import TemplateError
+
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.models.conversation import Conversation
 from openai_frontend.models.template.effort import Effort
@@ -105,6 +107,4 @@ def _check(conversation: Conversation) -> None:
 
 def _is_refusal(error: Exception) -> bool:
     """Whether the template called `raise_exception`, as against crashing."""
-    from jinja2 import TemplateError
-
     return type(error) is TemplateError

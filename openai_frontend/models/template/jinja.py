@@ -1,23 +1,22 @@
 """A template compiled in transformers' own sandbox, with its filters, functions and tags."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from engine.errors import StartupError
+from jinja2 import TemplateSyntaxError
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
+from engine.errors import StartupError
+from openai_frontend.models.template.shortcuts import end_idle_loops, quick_getattr
 
 
 class Jinja:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        from jinja2 import TemplateSyntaxError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         environment = _compile_jinja_template("").environment.overlay()
-        environment.getattr = _quick_getattr(environment)
+        environment.getattr = quick_getattr(environment)
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(end_idle_loops(environment.parse(source)))
         except TemplateSyntaxError as error:
             reason = " ".join(str(error.message).split()).rstrip(".")
             raise StartupError(
@@ -51,23 +50,3 @@ class Jinja:
     def mentions(self, word: str) -> bool:
         """Whether the word is a string literal of the template, and so more than text that it passes on."""
         return f"'{word}'" in self.source or f'"{word}"' in self.source
-
-
-def _quick_getattr(environment: Any) -> Callable[[Any, str], Any]:
-    """The sandbox's `a.b`, which is half the cost of rendering, with short cuts for what it always allows."""
-    from jinja2.runtime import LoopContext
-
-    checked_getattr, undefined = environment.getattr, environment.undefined
-    namespace = environment.globals["namespace"]
-
-    def quick_getattr(value: Any, name: str) -> Any:
-        kind = type(value)
-        if kind is dict and name not in _DICT_ATTRIBUTES:
-            return value[name] if name in value else undefined(obj=value, name=name)
-        if (kind is namespace and name[0] != "_") or (kind is LoopContext and name in _LOOP_POSITIONS):
-            found = getattr(value, name, None)
-            if type(found) in (str, bool, int):
-                return found
-        return checked_getattr(value, name)
-
-    return quick_getattr

@@ -26,7 +26,7 @@ def _one_template(templates: Any) -> str | None:
     if default and tool_use:
         # Jinja drops a template's last newline, and the empty expressions keep the tags from trimming more.
         first, second = (text.removesuffix("\n") for text in (tool_use, default))
-        return "{% if tools %}\n" + first + "{{ '' }}{% else %}\n" + second + "{{ '' }}{% endif %}"
+        return "".join(("{% if tools %}\n", first, "{{ '' }}{% else %}\n", second, "{{ '' }}{% endif %}"))
     return _one_template(default or tool_use or next(iter(templates.values()), None))
 
 

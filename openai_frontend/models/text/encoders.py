@@ -3,6 +3,7 @@
 import logging
 from array import array
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, Protocol
 
 from openai_frontend.models.text.samples import samples
@@ -58,8 +59,7 @@ class FastokensEncoder:
     """fastokens, which is several times quicker, with the tokenizers library for what it cannot do."""
 
     def __init__(self, reference: RustEncoder) -> None:
-        import fastokens
-
+        fastokens = import_module("fastokens")  # optional
         self._fast = fastokens.Tokenizer.from_json_str(reference.backend.to_str())
         self._reference = reference
         self.encode_plain = reference.encode_plain

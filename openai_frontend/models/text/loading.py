@@ -25,11 +25,14 @@ def load_pretrained(folder: str, trust_remote_code: bool) -> Any:
     logger = logging.getLogger("transformers")
     logger.addFilter(_is_news)
     try:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
+        if type(hf).__name__.startswith("MistralCommon"):
+            # Chosen wherever mistral-common is installed, as it is beside TensorRT-LLM. It has no template.
+            hf = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
     except Exception as error:
-        raise StartupError(f"Cannot load the tokenizer in {folder}: {_advice(error)}") from error
+        raise unusable(folder, error) from error
     finally:
         logger.removeFilter(_is_news)
     # Given a config.json alone, transformers 5 builds a tokenizer that knows only its special tokens.
@@ -39,6 +42,10 @@ def load_pretrained(folder: str, trust_remote_code: bool) -> Any:
     ):
         raise StartupError(f"{folder} holds no vocabulary. Name a model that has one with --tokenizer.")
     return hf
+
+
+def unusable(folder: str, error: Exception) -> StartupError:
+    return StartupError(f"Cannot load the tokenizer in {folder}: {_advice(error)}")
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from openai_frontend.models.text.detokenizer import Detokenizer, TableDetokenizer, WindowDetokenizer
 from openai_frontend.models.text.encoders import choose_encoder
-from openai_frontend.models.text.loading import load_pretrained
+from openai_frontend.models.text.loading import load_pretrained, unusable
 from openai_frontend.models.text.pieces import PieceEncoder, extend
 from openai_frontend.models.text.prompt import Prompt, well_formed
 from openai_frontend.models.text.reach import longest_token
@@ -34,7 +34,11 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: str, *, trust_remote_code: bool, cache_bytes: int) -> Tokenizer:
-        return cls(load_pretrained(folder, trust_remote_code), cache_bytes)
+        hf = load_pretrained(folder, trust_remote_code)
+        try:
+            return cls(hf, cache_bytes)
+        except Exception as error:  # A tokenizer with code of its own may lack any part of the interface.
+            raise unusable(folder, error) from error
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Raw text, in which a special token's spelling is that token."""

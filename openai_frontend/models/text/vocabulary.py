@@ -46,7 +46,8 @@ class Vocabulary:
             if token is None:
                 return b""
             data = self._read(token)
-            if token_id in self._added and (self._read is not _read_sentencepiece or _is_markup(token)):
+            is_spelled_in_bytes = self._read in (_read_byte_level, _read_raw)
+            if token_id in self._added and (is_spelled_in_bytes or _is_markup(token)):
                 data = self._added[token_id].encode()
             if _is_text(data):
                 self.texts[token_id] = data.decode()
@@ -93,9 +94,9 @@ def _read_raw(token: str | bytes) -> bytes:
     return token.encode("latin-1" if len(token) == 1 and ord(token) < 256 else "utf-8")
 
 
-def _is_markup(token: str) -> bool:
+def _is_markup(token: str | bytes) -> bool:
     """Markers such as DeepSeek's have a `▁` inside that is no space."""
-    return token.startswith("<") and "▁" in token
+    return isinstance(token, str) and token.startswith("<") and "▁" in token
 
 
 def _is_text(data: bytes) -> bool:

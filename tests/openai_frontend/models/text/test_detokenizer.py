@@ -4,6 +4,9 @@ import random
 
 import pytest
 
+from openai_frontend.models.text import Tokenizer
+from tests.support.models import EMBEDDER, model_folder
+
 BITS = [
     "a",
     " word",
@@ -100,3 +103,9 @@ def test_token_bytes_are_raw(load, name):
 def test_ids_beyond_the_tokenizer_are_empty(tokenizer):
     assert [tokenizer.token_bytes(each) for each in (-1, tokenizer.size, 2**40)] == [b""] * 3
     assert tokenizer.decode([tokenizer.size]) == ""
+
+
+def test_wordpiece_text_equals_transformers():
+    tokenizer = Tokenizer.load(model_folder(EMBEDDER, weights=False), trust_remote_code=False, cache_bytes=0)
+    ids = tokenizer.encode("Unbelievably, we don't stop. 日本 [MASK]!", True)
+    assert tokenizer.decode(ids) == reference(tokenizer, ids)

@@ -59,3 +59,12 @@ def test_a_folder_without_a_usable_tokenizer_is_one_line(tmp_path, files, advice
 def test_a_missing_folder_is_not_taken_for_a_hub_name(tmp_path):
     with pytest.raises(StartupError, match="not a folder"):
         Tokenizer.load(str(tmp_path / "none"), trust_remote_code=False, cache_bytes=0)
+
+
+def test_mistral_commons_tokenizer_gives_way_to_the_one_with_a_template(tmp_path, monkeypatch):
+    from transformers import AutoTokenizer
+
+    backend = type("MistralCommonBackend", (), {})
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *_, **__: backend())
+    folder = vocabularies.byte_level(tmp_path, ["<s>"], chat_template="{{ messages }}")
+    assert Tokenizer.load(folder, trust_remote_code=False, cache_bytes=0).hf.chat_template == "{{ messages }}"

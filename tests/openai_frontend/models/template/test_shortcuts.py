@@ -1,0 +1,44 @@
+"""The quicker rendering gives what transformers' untouched Jinja gives."""
+
+import pytest
+
+from openai_frontend.models.template.jinja import Jinja
+from tests.support.templates import template_text
+
+CALL = {"id": "a1B2c3D4e", "type": "function", "function": {"name": "f", "arguments": {"a": [1, None]}}}
+TURN = [
+    {"role": "user", "content": " Hi "},
+    {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "Rain", "tool_call_id": "a1B2c3D4e", "name": "f"},
+    {"role": "assistant", "content": "<think>a</think>Wet."},
+]
+LOOP = "{% set ns = namespace(done=false, n=0) %}{% for m in messages %}BODY{% endfor %}"
+STEP = "{% set ns.n = ns.n + 1 %}{% set ns.done = ns.n > 2 %}{{ m.role }}"
+BODIES = [
+    f"{{% if not ns.done %}}{STEP}{{% endif %}}",
+    f"{{% if not ns.done %}}{STEP}{{% else %}}.{{% endif %}}",
+    f"{{% if not ns.done %}}{STEP}{{% elif m.content %}}.{{% endif %}}",
+    f"{{% if ns.done %}}{{% else %}}{STEP}{{% endif %}}",
+    f"{{% if ns.done %}}{{% else %}}{STEP}{{% endif %}}.",
+    "{% if not m.tool_calls %}{{ m.role }}{% endif %}",
+    "{% if not loop.first %}{{ m.role }}{% endif %}",
+    "{% if ns.n %}{% endif %}{{ ns.missing is defined }}{{ m.missing is defined }}{{ m.get('name') }}",
+]
+NAMES = ["gemma4", "gemma4_v10", "mistral_large_4", "deepseekv4_1_flash", "qwen3_6", "glm5_3"]
+
+
+@pytest.mark.parametrize("case", NAMES + BODIES)
+def test_the_output_is_the_same(case):
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    source = template_text(case) if case in NAMES else LOOP.replace("BODY", case)
+    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+    given = {"messages": TURN * 3, "tools": None, "add_generation_prompt": True}
+    expected = _compile_jinja_template(source).render(**given, **tokens)
+    assert Jinja(source, tokens).render(**given, options={}) == expected
+
+
+def test_a_search_that_has_found_its_answer_stops():
+    messages = iter(TURN * 3)
+    Jinja(LOOP.replace("BODY", BODIES[0]), {}).render(messages, None, True, {})
+    assert len(list(messages)) == 8
