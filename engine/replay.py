@@ -195,7 +195,8 @@ class ReplayEngine:
             return
         self._forget(playing)
         step.finish = playing.finish
-        playing.stream.put(step)
+        if step.token_ids or step.finish:
+            playing.stream.put(step)
         if playing.finish is None:
             playing.stream.fail(EngineError("the replay script ends this output with an error"))
 

@@ -112,7 +112,8 @@ class Listener(uvicorn.Server):
         try:
             self._bound.listen(BACKLOG)
         except OSError as error:  # Somebody took the port while the model loaded.
-            raise _cannot_listen(error, *self._bound.getsockname()[:2], "its flag") from error
+            host, port = self._bound.getsockname()[:2]
+            raise _cannot_listen(error, host, port, "--port") from error
         self._task = asyncio.create_task(self.serve([self._bound]))
         while not self.started and not self._task.done():  # noqa: ASYNC110
             await asyncio.sleep(0.005)

@@ -10,6 +10,7 @@ import logging
 import resource
 import shlex
 import signal
+from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 
 import uvloop
@@ -137,7 +138,7 @@ def banner(server: Server) -> str:
 
 
 def _curl(url: str, model: ServedModel, keyed: bool) -> str:
-    body: dict[str, object]
+    body: Mapping[str, object]
     if not isinstance(model, GeneratingModel):
         embeds = model.task == "embed"
         route, body = (

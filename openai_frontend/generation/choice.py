@@ -58,7 +58,11 @@ class Choice:
         if self._parser is None:
             return Update(self.index, [Text(text)] if text else [])
         self._ids.extend(ids)
-        return Update(self.index, self._name_calls(self._parser.feed(text)))
+        events = self._parser.feed(text)
+        for event in events:
+            if type(event) is CallStart:
+                self._name_call(event)
+        return Update(self.index, events)
 
     def _read_fully(self, step: Step) -> Update:
         update = Update(self.index, [], prompt_logprobs=step.prompt_logprobs)
@@ -72,25 +76,25 @@ class Choice:
             self._texts.append(step.text)
             self._add_text(step.text, update.events)
         else:
-            self._add_tokens(ids[:-1] if has_ending else ids, scores, update.events)
+            self._add_tokens(ids[:-1] if has_ending else ids, scores, update)
         if self._ended:
             self._end(update, "stop")
         elif step.finish:
             self.tokens += has_ending
             ending = ScoredToken(ids[-1], scores[-1], self._characters) if has_ending and scores else None
             self._end(update, step.finish, ending)
-        elif self._unsent_scores:
-            update.logprobs = self._scores_of_sent_text()
         return update
 
-    def _add_tokens(self, ids: list[int], scores: Sequence[TokenLogprobs], events: list[Event]) -> None:
+    def _add_tokens(self, ids: list[int], scores: Sequence[TokenLogprobs], update: Update) -> None:
         for position, group in enumerate([[token] for token in ids] if self._by_token else [ids]):
             self.tokens += len(group)
             if self._parser:
                 self._ids.extend(group)
             if scores:
                 self._unsent_scores.append(ScoredToken(group[0], scores[position], self._characters))
-            self._add_text(self._detokenizer.feed(group), events)
+            self._add_text(self._detokenizer.feed(group), update.events)
+            if scores:
+                self._send_scores(update, self._characters - (len(self._stops.held) if self._stops else 0))
             if self._ended:
                 return
 
@@ -102,9 +106,11 @@ class Choice:
     def _add_events(self, found: list[Event], events: list[Event]) -> None:
         """Apply stop strings, which see only the answer's text, and the limit of one call."""
         stops = self._stops
-        for event in self._name_calls(found):
+        for event in found:
             if self._ended:
                 return
+            if isinstance(event, CallStart):
+                self._name_call(event)
             if (
                 stops
                 and isinstance(event, Text)
@@ -123,20 +129,16 @@ class Choice:
             if self._one_call and isinstance(event, CallEnd):
                 self._ended = True
 
-    def _name_calls(self, events: list[Event]) -> list[Event]:
+    def _name_call(self, call: CallStart) -> None:
         """Give each call a fresh id: the ones that models write repeat from turn to turn."""
-        for event in events:
-            if type(event) is CallStart:
-                event.id = self._plan.model.syntax.call_id(event.name, self._plan.past_calls + self._calls)
-                self._calls += 1
-        return events
+        call.id = self._plan.model.syntax.call_id(call.name, self._plan.past_calls + self._calls)
+        self._calls += 1
 
-    def _scores_of_sent_text(self) -> list[ScoredToken]:
-        """Scores wait with their text, so that they give away no part of a stop string."""
-        sent = self._characters - (len(self._stops.held) if self._stops else 0)
-        count = bisect_left(self._unsent_scores, sent, key=lambda token: token.offset)
-        ready, self._unsent_scores = self._unsent_scores[:count], self._unsent_scores[count:]
-        return ready
+    def _send_scores(self, update: Update, characters: int) -> None:
+        """Scores wait until their text has been sent, so that they give away no part of a stop string."""
+        count = bisect_left(self._unsent_scores, characters, key=lambda token: token.offset)
+        update.logprobs = [*update.logprobs, *self._unsent_scores[:count]]
+        del self._unsent_scores[:count]
 
     def _end(self, update: Update, reason: FinishReason, ending: ScoredToken | None = None) -> None:
         if not self._ended:
@@ -148,7 +150,8 @@ class Choice:
         matched = self._stops.matched if self._stops else None
         if self._stops and matched is None and self._stops.held:
             update.events.append(Text(self._stops.flush()))
-        update.logprobs = self._unsent_scores if matched is None else self._scores_of_sent_text()
+        if matched is None:
+            self._send_scores(update, self._characters + 1)
         final: Literal["stop", "length", "tool_calls"] = "stop" if self._ended else reason
         if final == "stop" and self._calls:
             # A call that the parser had to close may lack arguments, so it must not look ready to run.

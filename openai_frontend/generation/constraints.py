@@ -56,7 +56,7 @@ def build_constraint(job: Job, model: GeneratingModel, tools: Sequence[Tool], pr
             [_enforceable(tool, job.param("tools")) if required or tool.strict else tool for tool in tools],
             required=required,
             parallel=job.tool_choice.parallel,
-            answer=answer and {"type": answer.kind, ANSWER_KEYS[answer.kind]: answer.value},
+            answer={"type": answer.kind, ANSWER_KEYS[answer.kind]: answer.value} if answer else None,
         )
         constraint = _checked(
             Constraint("structural_tag", json.dumps(grammar)), job.param("tools") if tools else param

@@ -94,7 +94,7 @@ def _join(events: Iterable[Event]) -> list[Text | Reasoning | Call]:
         if isinstance(event, CallStart):
             runs.append((event, []))
         elif isinstance(event, Arguments) or (runs and type(event) is type(runs[-1][0])):
-            runs[-1][1].append(event.text)  # type: ignore[union-attr]
+            runs[-1][1].append(event.text)
         elif not isinstance(event, CallEnd):
             runs.append((event, [event.text]))
     return [

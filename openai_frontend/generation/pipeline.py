@@ -36,7 +36,7 @@ def wrong_task(name: str, model: ServedModel) -> InvalidRequest:
 
 class Pipeline:
     def __init__(self, settings: Settings, registry: Registry, operations: Operations) -> None:
-        self._settings = settings
+        self.settings = settings
         self._registry = registry
         self._operations = operations
         self.workers = Workers()
@@ -61,7 +61,7 @@ class Pipeline:
         model, adapter = await self.acquire(job.model, exchange)
         if not isinstance(model, GeneratingModel):
             raise wrong_task(job.model, model)
-        check_limits(job, self._settings)
+        check_limits(job, self.settings)
         sampling = choose_sampling(job, model)
         tools = callable_tools(job)
         exchange.parameters = {
@@ -78,14 +78,14 @@ class Pipeline:
         if exchange.caller.tokens_per_minute:
             await self._operations.reserve_tokens(exchange, _expected_tokens(plan, sampling.max_tokens))
         observe_gap = self._operations.gap_observer(model)
-        generation = Generation(plan, exchange, observe_gap, self._settings.max_backlog_tokens)
+        generation = Generation(plan, exchange, observe_gap, self.settings.max_backlog_tokens)
         generation.start(_cache_key(plan) if model.replies else None)
         return generation
 
     async def tokenize(self, job: Job, exchange: Exchange) -> tuple[ServedModel, list[Prompt]]:
         """The prompts that `start` would make, even if they are somewhat too long for the model."""
         model, _ = await self.acquire(job.model, exchange)
-        check_limits(job, self._settings)
+        check_limits(job, self.settings)
         work = partial(tokenize, job, model, _salt(job, exchange))
         return model, await self.workers.run(input_size(job), work)
 

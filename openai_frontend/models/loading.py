@@ -11,6 +11,7 @@ from engine.config import EngineConfig, EngineKind, Task
 from engine.errors import StartupError
 from engine.load import load_encoder, load_engine
 from openai_frontend.models.admission import Admission
+from openai_frontend.models.encoder_inputs import InputTokenizer
 from openai_frontend.models.files import model_folder
 from openai_frontend.models.metadata import Metadata, read_metadata
 from openai_frontend.models.reply_cache import ReplyCache
@@ -103,7 +104,10 @@ def load_model(settings: ModelSettings, *, in_child: bool = False) -> ServedMode
     if in_child:
         from engine.child import load_encoder_in_child
     encoder = load_encoder_in_child(plan.config) if in_child else load_encoder(plan.config)
-    return EncodingModel(engine=encoder, admission=_admission(settings, ENCODER_CAPACITY), **common)
+    inputs = InputTokenizer(plan.tokenizer.hf)
+    return EncodingModel(
+        engine=encoder, inputs=inputs, admission=_admission(settings, ENCODER_CAPACITY), **common
+    )
 
 
 def _load_generating(plan: Plan, common: dict[str, Any], in_child: bool) -> GeneratingModel:

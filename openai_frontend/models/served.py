@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from engine.config import EngineKind, Task
 from engine.protocol import Encoder, Engine, Report
 from openai_frontend.models.admission import Admission
+from openai_frontend.models.encoder_inputs import InputTokenizer
 from openai_frontend.models.metadata import Metadata
 from openai_frontend.models.reply_cache import ReplyCache
 from openai_frontend.models.template import ChatTemplate
@@ -59,3 +60,4 @@ class GeneratingModel(ServedModel):
 @dataclass(eq=False, kw_only=True)
 class EncodingModel(ServedModel):
     engine: Encoder
+    inputs: InputTokenizer

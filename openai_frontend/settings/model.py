@@ -40,6 +40,9 @@ class ModelSettings:
     )
     lora_modules: dict[str, str] = option({}, "LoRA adapters to serve", "NAME=PATH")
     allow_token_input: bool = option(False, "let embedding requests send token ids")
+    truncate_inputs: bool = option(
+        False, "cut texts that are too long to embed or rerank, instead of refusing"
+    )
     prompt_cache_bytes: int = option(
         64 << 20, "memory for the token ids of earlier turns", "BYTES", minimum=0
     )

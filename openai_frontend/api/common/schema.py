@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -14,6 +14,13 @@ from openai_frontend.generation.job import Options, OutputFormat
 
 Count = Annotated[int, Field(ge=0), WHOLE]
 Positive = Annotated[int, Field(ge=1), WHOLE]
+TokenIds = Annotated[Items[int], Field(min_length=1)]
+Prompts = (
+    str
+    | TokenIds
+    | Annotated[Items[str], Field(min_length=1)]
+    | Annotated[Items[TokenIds], Field(min_length=1)]
+)
 
 # Fields of OpenAI's, vLLM's and trtllm-serve's that would change the output, and that we do not have,
 # each with the value at which it does nothing. Null, false and empty values do nothing either.
@@ -44,6 +51,11 @@ UNSUPPORTED: dict[str, object] = {
     "use_beam_search": None,
     "web_search_options": None,
 }
+
+
+def listed_prompts(prompts: Any) -> Sequence[str | list[int]]:
+    """Any form of `Prompts` as a list of them."""
+    return [prompts] if isinstance(prompts, str) or isinstance(prompts[0], int) else list(prompts)
 
 
 def unsupported(param: str, advice: str = "") -> InvalidRequest:
@@ -129,7 +141,7 @@ class GenerationRequest(Schema):
                 frequency_penalty=self.frequency_penalty,
                 repetition_penalty=self.repetition_penalty,
                 min_tokens=self.min_tokens,
-                logit_bias=self.logit_bias and _by_token_id(self.logit_bias.items()),  # type: ignore[arg-type]
+                logit_bias=_by_token_id((self.logit_bias or {}).items()),
                 stop_token_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,
                 **options,  # type: ignore[arg-type]

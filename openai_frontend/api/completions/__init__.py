@@ -5,6 +5,7 @@ from __future__ import annotations
 from starlette.requests import Request
 from starlette.responses import Response
 
+from openai_frontend.api.common.schema import listed_prompts
 from openai_frontend.api.completions.outbound import CompletionWriter, text_completion
 from openai_frontend.api.completions.schema import Completion, CompletionRequest
 from openai_frontend.api.replies import collect, whole_reply
@@ -46,7 +47,7 @@ def job_of(body: CompletionRequest) -> Job:
     if ranked:
         params |= {"n": "best_of"} | ({"logprobs": "best_of"} if body.logprobs is None else {})
     return Job(
-        input=body.prompts,
+        input=listed_prompts(body.prompt or ""),
         n=candidates,
         add_special_tokens=body.add_special_tokens is not False,
         fallback_max_tokens=DEFAULT_MAX_TOKENS,

@@ -1,0 +1,164 @@
+"""Clients that leave, wait, flood and stall."""
+
+import asyncio
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+
+from openai_frontend.api import body, streaming
+from tests.support.server import NAME, replay, sse_data, wait_until
+
+ENDLESS = ["--max-model-len", "1000000"]
+
+
+@contextmanager
+def open_request(server, stream=True, **fields):
+    """A request on a socket of its own, which is read only if the test reads it."""
+    payload = {"model": NAME, "messages": [{"role": "user", "content": "hi"}], "stream": stream, **fields}
+    data = json.dumps(payload).encode()
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as connection:
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(data)}"
+        connection.sendall(head.encode() + b"\r\n\r\n" + data)
+        yield connection
+
+
+def read_all(connection):
+    return b"".join(iter(lambda: connection.recv(1 << 20), b"")).decode()
+
+
+def queue_state(server):
+    return server.on_loop(lambda: (server.model.admission.running, server.model.admission.queued))
+
+
+def test_200_clients_that_drop_in_mid_stream_and_in_mid_queue_leave_nothing_behind():
+    with replay([], *ENDLESS, "--replay-step-ms", "20", "--max-concurrent-requests", "60") as server:
+        with ExitStack() as clients:
+            for number in range(200):
+                clients.enter_context(open_request(server, stream=number % 3 > 0, n=1 + number % 2))
+            wait_until(lambda: server.services.operations.open_exchanges == 200 == server.model.users)
+            assert wait_until(lambda: queue_state(server)[1] >= 140) and queue_state(server)[0] == 60
+        wait_until(lambda: server.services.operations.open_exchanges == 0)
+        assert (server.live_requests(), server.model.users) == (0, 0)
+        assert server.chat(max_tokens=1).status_code == 200
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    flags = ["--max-concurrent-requests", "1", "--max-queued-requests", "1", "--heartbeat-interval", "0.05"]
+    with replay([], *ENDLESS, "--replay-step-ms", "5", *flags) as running:
+        yield running
+
+
+@contextmanager
+def occupied(server):
+    with open_request(server):
+        wait_until(lambda: queue_state(server) == (1, 0))
+        yield
+    wait_until(lambda: queue_state(server) == (0, 0))
+
+
+def test_a_full_queue_is_a_429_and_a_waiting_request_is_served_later(narrow):
+    with ExitStack() as first, ExitStack() as second:
+        first.enter_context(occupied(narrow))
+        waiting = second.enter_context(open_request(narrow, max_tokens=2))
+        wait_until(lambda: queue_state(narrow) == (1, 1))
+        refused = narrow.chat(stream=True)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
+        assert refused.headers["retry-after"] == "1"
+        first.close()
+        assert "data: [DONE]" in read_all(waiting)
+
+
+def test_a_wait_has_a_deadline(narrow, monkeypatch):
+    monkeypatch.setattr(narrow.model.admission, "_timeout", 0.05)
+    with occupied(narrow):
+        refused = narrow.chat(stream=True)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_timeout")
+
+
+def test_more_choices_than_the_engine_has_places_take_turns(narrow):
+    assert [choice["index"] for choice in narrow.chat(n=3, max_tokens=2).json()["choices"]] == [0, 1, 2]
+
+
+def test_a_long_wait_is_kept_alive_with_empty_chunks(narrow, monkeypatch):
+    monkeypatch.setattr(streaming, "HEADER_HOLD", 0.05)
+    request = {
+        "model": NAME,
+        "messages": [{"role": "user", "content": "hi"}],
+        "stream": True,
+        "max_tokens": 1,
+    }
+    with ExitStack() as first:
+        first.enter_context(occupied(narrow))
+        with narrow.http.stream("POST", "/v1/chat/completions", json=request) as response:
+            lines = (line for line in response.iter_lines() if line)
+            early = sse_data("\n".join(next(lines) for _ in range(3)))
+            first.close()
+            assert list(lines)[-1] == "data: [DONE]"
+    assert [chunk["choices"][0]["delta"] for chunk in early] == [{"role": "assistant", "content": ""}, {}, {}]
+
+
+def test_a_body_that_never_arrives_times_out(narrow, monkeypatch):
+    monkeypatch.setattr(body, "BODY_TIMEOUT", 0.1)
+    with socket.create_connection(("127.0.0.1", narrow.http.base_url.port), timeout=60) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        assert read_all(connection).startswith("HTTP/1.1 408")
+
+
+@pytest.fixture(scope="module")
+def quick():
+    with replay([], *ENDLESS, "--max-backlog-tokens", "200") as running:
+        yield running
+
+
+def test_a_reader_that_stalls_is_cut_off(quick):
+    with open_request(quick, logprobs=True, top_logprobs=20) as connection:
+        wait_until(lambda: quick.model.users)
+        wait_until(lambda: quick.live_requests() == 0)
+        text = read_all(connection)
+    assert "reader_too_slow" in text[-400:]
+    assert "[DONE]" not in text
+
+
+def test_a_long_reply_that_is_not_streamed_is_no_stalled_reader(quick):
+    assert quick.chat(max_tokens=1000).json()["usage"]["completion_tokens"] == 1000
+
+
+def test_a_huge_prompt_is_prepared_off_the_loop(quick, monkeypatch):
+    encode, started, resume = quick.model.tokenizer.encode_prompt, threading.Event(), threading.Event()
+
+    def held(prompt, salt):
+        if len(prompt.text) > 1_000_000:
+            started.set()
+            resume.wait(60)
+        return encode(prompt, salt)
+
+    monkeypatch.setattr(quick.model.tokenizer, "encode_prompt", held)
+    with ThreadPoolExecutor() as pool:
+        huge = pool.submit(quick.chat, "information " * 200_000, max_tokens=1)
+        assert started.wait(60)
+        try:
+            assert quick.http.get("/health", timeout=30).status_code == 200
+            assert quick.chat("word " * 10_000, max_tokens=1).status_code == 200
+        finally:
+            resume.set()
+        assert huge.result().json()["usage"]["prompt_tokens"] > 200_000
+
+
+async def test_a_stream_interval_gathers_tokens_after_the_first():
+    with replay([], "--stream-interval", "4") as server:
+        async with httpx.AsyncClient(base_url=server.url, trust_env=False) as client:
+            request = {"model": NAME, "prompt": "hi", "stream": True, "max_tokens": 10}
+            replies = await asyncio.gather(*(client.post("/v1/completions", json=request) for _ in range(2)))
+    for reply in replies:
+        assert [len(chunk["choices"][0]["text"].split()) for chunk in sse_data(reply.text)[:-1]] == [
+            1,
+            4,
+            4,
+            1,
+        ]
