@@ -204,7 +204,8 @@ def _narrow(values: NDArray[Any]) -> NDArray[Any]:
     """The bits of the nearest bfloat16 to each float32, with ties to even."""
     bits = values.view("<u4")
     nearest = (bits + (np.uint32(0x7FFF) + ((bits >> 16) & 1))) >> 16
-    return np.where(np.isnan(values), (bits >> 16) | 0x40, nearest).astype("<u2")
+    narrow: NDArray[Any] = np.where(np.isnan(values), (bits >> 16) | 0x40, nearest).astype("<u2")
+    return narrow
 
 
 def _widen(bits: NDArray[Any]) -> NDArray[Any]:

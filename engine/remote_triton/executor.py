@@ -83,7 +83,12 @@ class TokenModel(Executor):
     text_level = False
 
     def features(self) -> frozenset[Feature]:
-        return super().features() | {"stop_token_ids"} | self.with_inputs({"logit_bias": ("embedding_bias",)})
+        # Stop ids are also matched here, so they hold even where the model has no `stop_words_list`.
+        needs: dict[Feature, tuple[str, ...]] = {
+            "stop_token_ids": ("input_ids",),
+            "logit_bias": ("embedding_bias",),
+        }
+        return super().features() | self.with_inputs(needs)
 
     def values(self, request: Request) -> Values:
         sampling = request.sampling

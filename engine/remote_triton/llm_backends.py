@@ -62,7 +62,7 @@ class Vllm(Backend):
 
     def values(self, request: Request) -> Values:
         sampling, neutral = request.sampling, Sampling(1)
-        options = {
+        options: dict[str, object] = {
             name: value
             for name in VLLM_OPTIONS
             if (value := getattr(sampling, name)) != getattr(neutral, name)

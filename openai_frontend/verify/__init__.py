@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--write-expect", metavar="FILE", help="record this engine's answers for --expect, and check nothing"
     )
-    group.add_argument(
-        "--prompts", metavar="FILE", help="one prompt a line, as text or, in a .jsonl file, as JSON"
-    )
+    group.add_argument("--prompts", metavar="FILE", help="prompts as lines of text, or as .jsonl or .json")
     group.add_argument("--max-tokens", metavar="N", type=int, help="tokens for each prompt (default: 32)")
     group.add_argument(
         "--tolerance",

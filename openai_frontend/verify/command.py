@@ -57,7 +57,7 @@ def _verify(args: argparse.Namespace, settings: ModelSettings) -> Report | None:
     ]
     answers = _run_engine(plan, questions)
 
-    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    dtype: str = "bfloat16" if settings.dtype == "auto" else settings.dtype
     if args.write_expect:
         files.write_expectations(args.write_expect, answers, dtype)
         print(f"Wrote {len(answers)} answers to {args.write_expect}. They were not checked.", file=sys.stderr)

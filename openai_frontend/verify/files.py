@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -47,20 +48,28 @@ class _Expectations(_Strict):
 
 
 def read_prompts(path: str) -> list[str]:
-    # Not splitlines(): a prompt may hold U+2028 and its like.
-    lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     prompts = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        entry = _parse(line, path, number) if path.lower().endswith(".jsonl") else line
+    for where, entry in _entries(path):
         prompt = entry.get("prompt") if isinstance(entry, dict) else entry
         if not isinstance(prompt, str) or not prompt:
-            raise StartupError(f'{path}, line {number}: expected a string, or an object with a "prompt".')
+            raise StartupError(f'{path}, {where}: expected a string, or an object with a "prompt".')
         prompts.append(prompt)
     if not prompts:
-        raise StartupError(f"{path} holds no prompts. Write one on each line.")
+        raise StartupError(f"{path} holds no prompts.")
     return prompts
+
+
+def _entries(path: str) -> Iterator[tuple[str, Any]]:
+    text, suffix = _read_text(path), Path(path).suffix.lower()
+    if suffix == ".json":
+        if not isinstance(content := _parse(text, path), list):
+            raise StartupError(f"{path} must hold a list of prompts.")
+        yield from ((f"item {number}", entry) for number, entry in enumerate(content, 1))
+        return
+    # Not splitlines(): a prompt may hold U+2028 and its like.
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", _parse(line, path, number) if suffix in (".jsonl", ".ndjson") else line
 
 
 def read_expectations(path: str) -> tuple[list[Answer], str]:

@@ -5,19 +5,28 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from engine.errors import StartupError
 from openai_frontend import verify
+from openai_frontend.models.text import Tokenizer
 from tests.support.models import SMOL, model_folder
 
 PROMPT = "The three largest planets in the solar system are"
 
 
+@pytest.fixture(scope="module")
+def load_once():
+    return cache(Tokenizer.load)
+
+
 @pytest.fixture
-def run(capsys):
+def run(capsys, monkeypatch, load_once):
+    monkeypatch.setattr(Tokenizer, "load", load_once)  # which is most of a run's time
+
     def run(*words):
         parser = argparse.ArgumentParser()
         verify.add_arguments(parser)
@@ -94,7 +103,7 @@ def test_an_engine_is_compared_by_what_it_has(run, triton, tmp_path, kind, note)
         (["--max-tokens", "0"], "at least 1"),
         (["--tolerance", "nan"], "from 0 up"),
         (["--write-expect", "absent/a.json"], "folder does not exist"),
-        (["--write-expect", "a.json", "--max-model-len", "64"], "'Crate 1.*room for 32"),
+        (["--write-expect", "a.json", "--max-model-len", "132"], "'Crate 1.*room for 100"),
     ],
 )
 def test_a_mistake_is_one_line(run, replay, monkeypatch, tmp_path, flags, complaint):
@@ -105,9 +114,7 @@ def test_a_mistake_is_one_line(run, replay, monkeypatch, tmp_path, flags, compla
 
 def test_the_flags_load_nothing_heavy():
     heavy = {"torch", "transformers", "numpy", "grpc", "pydantic"}
-    check = (
-        f"import sys, openai_frontend.verify; sys.exit(str({heavy} & set(sys.modules)).strip('set()') or 0)"
-    )
+    check = f"import sys, openai_frontend.verify; sys.exit(bool({heavy} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -143,7 +150,7 @@ class TestRealModel:
         report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         assert report["passed"] and report["agreeing"] == report["tokens"] > 200
         assert {prompt["compared_by"] for prompt in report["prompts"]} == {"logprobs"}
-        assert report["largest_logprob_difference"] < 1.5e-4  # numpy's meaning of "to four decimals"
+        assert report["largest_logprob_difference"] < 1.5e-4  # numpy's "to four decimals"
 
     def test_a_damaged_matrix_fails_against_the_reference(self, run, damaged):
         flags = (*self.FLOAT32, "--max-tokens", 4, "--json")

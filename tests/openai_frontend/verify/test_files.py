@@ -48,6 +48,7 @@ def test_a_bad_file_of_answers_says_where(tmp_path, content, complaint):
     ("name", "content", "prompts"),
     [
         ("p.txt", '\ufeffone \r\n\r\n"two"\u2028three', ["one ", '"two"\u2028three']),
+        ("p.json", '[\n"one",\n{"prompt": "two"}\n]', ["one", "two"]),
         ("p.JSONL", '"one\\n"\n{"prompt": "two", "id": 2}\n', ["one\n", "two"]),
     ],
 )
