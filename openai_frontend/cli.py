@@ -8,25 +8,25 @@ import sys
 
 from engine.errors import StartupError
 from openai_frontend import verify, version
-from openai_frontend.settings.command_line import add_serve_arguments, read_settings
+from openai_frontend.settings.command_line import Parser, add_serve_arguments, read_settings
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="openai-frontend", description="An OpenAI-compatible server for TensorRT-LLM.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve = commands.add_parser("serve", help="serve one or more models")
+    add_serve_arguments(serve)
+    serve.set_defaults(run=_serve)
+    check = commands.add_parser("verify", help="check that an engine computes its model")
+    verify.add_arguments(check)
+    check.set_defaults(run=verify.run)
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="openai-frontend",
-        description="An OpenAI-compatible server for TensorRT-LLM.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve = commands.add_parser("serve", help="serve one or more models", allow_abbrev=False)
-    add_serve_arguments(serve)
-    serve.set_defaults(run=_serve)
-    check = commands.add_parser("verify", help="check that an engine computes its model", allow_abbrev=False)
-    verify.add_arguments(check)
-    check.set_defaults(run=verify.run)
-    args = parser.parse_args()
     try:
+        args = _parser().parse_args()
         status = args.run(args)
     except StartupError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -51,7 +51,8 @@ def check_certificate(settings: HttpSettings) -> None:
             context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
         except OSError as error:
             raise StartupError(
-                f"Cannot use the TLS certificate: {error}. Give --ssl-certfile and --ssl-keyfile as unencrypted PEM."
+                f"Cannot use the TLS certificate: {error}. "
+                "Give --ssl-certfile and --ssl-keyfile as unencrypted PEM."
             ) from error
 
 

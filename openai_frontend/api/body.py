@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Schema(BaseModel):
-    """A part of a request. Types are strict, and unknown keys are ignored: clients move faster than servers."""
+    """A part of a request. Unknown keys are ignored: clients move faster than servers."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 

@@ -82,9 +82,9 @@ def _check(job: EncodeJob, model: EncodingModel) -> None:
         )
     if not model.settings.allow_token_input and any(isinstance(item, list) for item in job.inputs):
         raise InvalidRequest(
-            "Token ids are refused as `input`, because clients send the ids of OpenAI's vocabulary, which would "
-            "give wrong vectors. Send text: in LangChain, set check_embedding_ctx_length=False. To take this "
-            "model's own ids, start the server with --allow-token-input.",
+            "Token ids are refused as `input`, because clients send the ids of OpenAI's vocabulary, which "
+            "would give wrong vectors. Send text: in LangChain, set check_embedding_ctx_length=False. "
+            "To take this model's own ids, start the server with --allow-token-input.",
             job.param,
         )
 

@@ -103,7 +103,7 @@ def _salt(job: Job, exchange: Exchange) -> str:
 
 
 def _cache_key(plan: Plan) -> bytes | None:
-    """Everything that a deterministic job's updates depend on. Requests hold the adapter and the caller's salt."""
+    """All that a greedy job's updates depend on. Its requests hold the adapter and the caller's salt."""
     job, sampling = plan.job, plan.requests[0].sampling
     if sampling.temperature and sampling.top_p and sampling.top_k != 1:
         return None

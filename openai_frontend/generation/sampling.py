@@ -26,7 +26,7 @@ MAX_STOP_TOKEN_IDS = 256
 
 def unsupported(model: GeneratingModel, param: str) -> InvalidRequest:
     return InvalidRequest(
-        f"`{param}` is not supported: the {model.engine_kind} engine that serves this model cannot honour it.",
+        f"`{param}` is not supported: the {model.engine_kind} engine of this model cannot honour it.",
         param,
         code="unsupported_parameter",
     )

@@ -11,7 +11,7 @@ from engine.protocol import EncoderInput
 
 class InputTokenizer:
     def __init__(self, hf: Any) -> None:
-        # transformers keeps truncation as state in the tokenizer, so this has a copy that one thread uses at a time.
+        # transformers keeps truncation as state in the tokenizer, so threads take turns at a copy.
         self._hf = copy.deepcopy(hf)
         self._lock = threading.Lock()
 

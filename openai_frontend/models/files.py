@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, on the Hugging Face Hub, or in its cache when the Hub is out of reach."""
+"""Finding a model's files: in a folder, on the Hugging Face Hub, or offline in its cache."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ def finite(logprob: float) -> float:
 
 
 def token_text(raw: bytes) -> str:
-    """A token as OpenAI spells it. Part of a character is spelt by its bytes, so that no two tokens look alike."""
+    """Part of a character is spelt by its bytes, as OpenAI does, so that no two tokens look alike."""
     try:
         return raw.decode()
     except UnicodeDecodeError:

@@ -22,8 +22,8 @@ def open_request(server, stream=True, **fields):
     payload = {"model": NAME, "messages": [{"role": "user", "content": "hi"}], "stream": stream, **fields}
     data = json.dumps(payload).encode()
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as connection:
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {len(data)}"
-        connection.sendall(head.encode() + b"\r\n\r\n" + data)
+        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+        connection.sendall(head + b"Content-Length: %d\r\n\r\n" % len(data) + data)
         yield connection
 
 
