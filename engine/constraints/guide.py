@@ -29,23 +29,24 @@ class Guides:
     def start(self, constraint: Constraint, eos_token_ids: Iterable[int]) -> Guide:
         """Raises `RequestRejected` if the constraint does not compile."""
         matchers, literals = build_matchers(constraint, self._tokenizer)
-        markers = "\0".join(set(literals)) if constraint.kind == "structural_tag" else ""
-        # A special token may be dropped from the text, so only the markers among them can count as text.
-        hidden = [token_id for token_id, text in self._vocabulary.special.items() if text not in markers]
-        return Guide(matchers, self._vocabulary, frozenset(eos_token_ids), hidden)
+        fixed = "\0".join(set(literals)) if constraint.kind == "structural_tag" else ""
+        markers = [i for i, text in self._vocabulary.added.items() if text.strip() and text in fixed]
+        return Guide(matchers, self._vocabulary, frozenset(eos_token_ids), markers)
 
 
 class Guide:
     """One sequence's place in its constraint."""
 
     def __init__(
-        self, matchers: list[LLMatcher], vocabulary: Vocabulary, eos_ids: frozenset[int], hidden: list[int]
+        self, matchers: list[LLMatcher], vocabulary: Vocabulary, eos_ids: frozenset[int], markers: list[int]
     ) -> None:
         self._matchers = matchers  # those that the output so far satisfies
         self._vocabulary = vocabulary
         self._size = vocabulary.eos_token_id
         self._eos_ids = [token_id for token_id in eos_ids if token_id < self._size]
-        self._hidden = np.array(hidden, dtype=np.intp)
+        self._markers = markers
+        # A special token may be dropped from the text, so only the markers among them can count as text.
+        self._hidden = np.array(list(vocabulary.special.difference(markers)), dtype=np.intp)
 
     def allowed(self) -> NDArray[np.bool_]:
         """A new mask over the vocabulary. The eos ids are allowed exactly when the output may end."""
@@ -66,11 +67,22 @@ class Guide:
         mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
         mask[self._hidden] = False
         may_end = matcher.is_accepting()
+        if self._markers and (forced := matcher.compute_ff_bytes()):
+            self._prefer_markers(matcher, mask, forced)
         for token_id in self._eos_ids:
             mask[token_id] = may_end or (mask[token_id] and self._is_closing_marker(matcher, token_id))
         if not mask.any():
             mask[self._spell_forced_text(matcher)] = True
         return mask
+
+    def _prefer_markers(self, matcher: LLMatcher, mask: NDArray[np.bool_], forced: bytes) -> None:
+        """The model knows a marker by its token, but llguidance would spell out the start that two share."""
+        tokens = self._vocabulary.tokens
+        fitting = [i for i in self._markers if forced.startswith(tokens[i]) or tokens[i].startswith(forced)]
+        if any(forced.startswith(tokens[i]) for i in fitting):
+            mask[:] = False
+        for token_id in fitting:
+            mask[token_id] = matcher.validate_tokens([token_id]) == 1
 
     def _is_closing_marker(self, matcher: LLMatcher, token_id: int) -> bool:
         """Some formats close a call with a token that also ends the turn."""

@@ -67,6 +67,8 @@ class Lark:
         self.literals: list[str] = []  # every fixed string, which is where markers are found
 
     def literal(self, text: str) -> Lexeme:
+        if not text:
+            return EMPTY
         self.literals.append(text)
         return Lexeme(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f"), len(text))
 
@@ -165,7 +167,7 @@ class Lark:
         return self._rule(" | ".join(ways), paths)
 
     def _fuse(self, parts: Sequence[Lexeme]) -> Lexeme:
-        parts = [part for part in parts if part.text != EMPTY.text] or [EMPTY]
+        parts = [part for part in parts if part != EMPTY] or [EMPTY]
         body = " ".join(part.text for part in parts)
         return parts[0] if len(parts) == 1 else self._lexeme(body, parts, sum(part.length for part in parts))
 

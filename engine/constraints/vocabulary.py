@@ -27,7 +27,8 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self.eos_token_id = size
         self.tokens = [_NEVER] * size + [b"\xff<end>"]
-        self.special: dict[int, str] = {}  # tokens that decoding may leave out
+        self.added: dict[int, str] = {}
+        self.special: set[int] = set()  # the added tokens that decoding may leave out
         alphabet = _byte_level_alphabet() if _is_byte_level(tokenizer) else None
         for piece, token_id in tokenizer.get_vocab().items():
             if token_id < size:
@@ -36,8 +37,9 @@ class Vocabulary:
         for token_id, added in tokenizer.added_tokens_decoder.items():
             if token_id < size:
                 self.tokens[token_id] = added.content.encode() or _NEVER
+                self.added[token_id] = added.content
                 if added.special or token_id in named:
-                    self.special[token_id] = added.content
+                    self.special.add(token_id)
         self.byte_ids = {token[0]: i for i, token in enumerate(self.tokens) if len(token) == 1}
         self._lead_length = len(self._encode(_LEAD))
 

@@ -111,8 +111,14 @@ def cases():
 
 def every_case(test):
     test = pytest.mark.parametrize(("vocabulary", "name", "form"), list(cases()))(test)
-    test = pytest.mark.parametrize("mode", ["required", "named", "strict", "answer"])(test)
-    return pytest.mark.parametrize("reasoning", [False, True], ids=["plain", "reasoning"])(test)
+    modes = [
+        pytest.param(
+            mode, reasoning, marks=() if reasoning == (mode in ("named", "answer")) else pytest.mark.slow
+        )
+        for mode in ("required", "named", "strict", "answer")
+        for reasoning in (False, True)
+    ]
+    return pytest.mark.parametrize(("mode", "reasoning"), modes)(test)
 
 
 @every_case
