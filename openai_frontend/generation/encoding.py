@@ -48,6 +48,8 @@ async def encode(pipeline: Pipeline, job: EncodeJob, exchange: Exchange) -> NDAr
     model.admission.check_room(exchange.caller.id)
     size = INLINE_SIZE + sum(len(item) + len(job.query or "") for item in job.inputs)
     inputs = await pipeline.workers.run(size, lambda: [_tokenize(item, job, model) for item in job.inputs])
+    tokens = sum(len(item.token_ids) for item in inputs)
+    await pipeline.reserve_tokens(exchange, tokens)
 
     admitted = asyncio.get_running_loop().create_future()
     ticket = Ticket(
@@ -61,7 +63,7 @@ async def encode(pipeline: Pipeline, job: EncodeJob, exchange: Exchange) -> NDAr
         model.admission.enter(ticket)
         await admitted
         exchange.admitted_at = monotonic()
-        exchange.prompt_tokens = sum(len(item.token_ids) for item in inputs)
+        exchange.prompt_tokens = tokens
         rows = await model.engine.encode(inputs)
     finally:
         model.admission.leave(ticket)

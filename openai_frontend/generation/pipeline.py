@@ -55,6 +55,10 @@ class Pipeline:
         await self._operations.check_rates(exchange)
         return model, adapter
 
+    async def reserve_tokens(self, exchange: Exchange, tokens: int) -> None:
+        """Hold tokens against the caller's rate, or raise. Call it before joining the queue."""
+        await self._operations.reserve_tokens(exchange, tokens)
+
     async def start(self, job: Job, exchange: Exchange) -> Generation:
         """Check and queue a job. Whatever is wrong with it is raised here, before the engine sees it."""
         exchange.operation = "chat" if isinstance(job.input, Conversation) else "text_completion"
@@ -76,7 +80,7 @@ class Pipeline:
             size, partial(make_plan, job, model, adapter, sampling, tools, _salt(job, exchange))
         )
         if exchange.caller.tokens_per_minute:
-            await self._operations.reserve_tokens(exchange, _expected_tokens(plan, sampling.max_tokens))
+            await self.reserve_tokens(exchange, _expected_tokens(plan, sampling.max_tokens))
         observe_gap = self._operations.gap_observer(model)
         generation = Generation(plan, exchange, observe_gap, self.settings.max_backlog_tokens)
         generation.start(_cache_key(plan) if model.replies else None)
