@@ -84,7 +84,7 @@ class Tally:
         self.response_cache_hits = self.response_cache_misses = 0
         self.requests: Counter[int] = Counter({200: 0})
         self.errors: Counter[str] = Counter()
-        self.finished_choices: Counter[str] = Counter()
+        self.finished_choices: Counter[str] = Counter(stop=0, length=0)
 
     def add(self, exchange: Exchange, ended_at: float) -> None:
         self.requests[exchange.outcome] += 1

@@ -64,6 +64,8 @@ class Operations:
     def response_headers(self, exchange: Exchange) -> dict[str, str]:
         """The headers to add, at the moment when a response starts."""
         headers = {"x-request-id": exchange.request_id, **exchange.response_headers}
+        if "anthropic-version" in exchange.headers:  # Anthropic's SDKs know it by another name.
+            headers["request-id"] = exchange.request_id
         form = exchange.headers.get(FORMAT_HEADER)
         if form and exchange.model and (load := load_header(exchange.model.report(), form)):
             headers[LOAD_HEADER] = load

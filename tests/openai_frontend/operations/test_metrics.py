@@ -152,6 +152,7 @@ def test_the_manual_lists_every_metric(server):
 @pytest.mark.slow
 def test_promtool_accepts_the_metrics_and_the_dashboard(server, tmp_path):
     chat(server, {}, "break")
+    settled(server)
     text = server.http.get("/metrics").text
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
     rules = [{"record": f"panel:{number}", "expr": query} for number, query in enumerate(dashboard_queries())]

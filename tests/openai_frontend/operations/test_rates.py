@@ -1,6 +1,7 @@
 """Request and token rates, in memory and shared through Redis."""
 
 import asyncio
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,7 +13,9 @@ from openai_frontend.operations.buckets import LocalBuckets
 from openai_frontend.operations.exchange import Caller
 from openai_frontend.operations.rates import OPEN_ENDED_TOKENS, duration
 from tests.openai_frontend.operations.watching import bearer, chat, chat_body, keyed, open_stream, settled
+from tests.support.models import EMBEDDER, model_folder
 from tests.support.redis_server import free_port, redis_server
+from tests.support.server import serve
 
 # Buckets refill in real time, so these rates are low enough that a slow machine adds nothing that counts.
 REQUESTS = Caller("a", "a", requests_per_minute=2)
@@ -77,6 +80,20 @@ def test_a_client_that_leaves_pays_for_what_was_made(server):
     reset = chat(server, bearer("leaver"), max_tokens=1).headers["x-ratelimit-reset-tokens"]
     minutes, _, seconds = reset.removesuffix("s").rpartition("m")
     assert 40 < (int(minutes or 0) * 60 + float(seconds)) * 100 / 60 < 4000  # two prompts, and not 8,000
+
+
+@pytest.mark.slow
+def test_a_burst_of_embeddings_is_held_to_a_token_rate_too(tmp_path):
+    key = {"name": "web", "key": "sk-web", "tokens_per_minute": 10}
+    (tmp_path / "config.yaml").write_text(json.dumps({"keys": [key]}))
+    flags = ("--served-model-name", "embedder", "--config", tmp_path / "config.yaml")
+    body = {"model": "embedder", "input": ["word " * 100] * 4}
+    with serve(model_folder(EMBEDDER), *flags) as server, ThreadPoolExecutor(10) as pool:
+        sent = [
+            pool.submit(server.http.post, "/v1/embeddings", json=body, headers=bearer("web"))
+            for _ in range(10)
+        ]
+        assert sorted(reply.result().status_code for reply in sent) == [200] + [429] * 9
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0, "0s"), (0.02, "20ms"), (1.5, "1.5s"), (359.9999, "6m0s")])
