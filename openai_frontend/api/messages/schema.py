@@ -1,0 +1,154 @@
+"""Messages on the wire. The reply's classes only document it: replies are built as plain data."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Field
+
+from openai_frontend.api.body import Items, Schema
+from openai_frontend.api.common.schema import Count
+
+
+class ResultBlock(Schema):
+    """A part of a tool's result."""
+
+    type: str = Field(
+        description="`text`, `search_result`, `tool_reference`, or a `document` of plain text. "
+        "Any other becomes a short placeholder."
+    )
+    text: str | None = None
+    title: str | None = None
+    source: str | dict[str, Any] | None = None
+    content: str | Items[ResultBlock] | dict[str, Any] | None = None
+    tool_name: str | None = None
+
+
+class InputBlock(ResultBlock):
+    type: str = Field(
+        description="`text`, `thinking`, `redacted_thinking`, `tool_use`, `tool_result`, `search_result`, "
+        "or a `document` of plain text. Any other is refused."
+    )
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    is_error: bool | None = None
+    status: str | None = Field(None, description="`failed` means the same as `is_error`.")
+
+
+class InputMessage(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[InputBlock]
+
+
+class MessagesTool(Schema):
+    type: str | None = Field(None, description="A tool of any type but `custom` is left out of the prompt.")
+    name: Annotated[str, Field(min_length=1)] | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: Items[dict[str, Any]] | None = Field(None, description="Added to the description.")
+    strict: bool | None = None
+
+    @property
+    def is_custom(self) -> bool:
+        return self.type in (None, "custom")
+
+
+class MessagesToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Schema):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = Field(None, description="Chooses a reasoning effort. It is not a limit.")
+    display: Literal["summarized", "omitted"] | None = None
+
+
+class JsonFormat(Schema):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: JsonFormat | None = None
+
+
+class CountTokensRequest(Schema):
+    """All that goes into the prompt."""
+
+    limited_lists: ClassVar = {"messages": "max_messages", "tools": "max_tools"}
+
+    model: str
+    messages: Annotated[Items[InputMessage], Field(min_length=1)]
+    system: str | Items[InputBlock] | None = None
+    tools: Items[MessagesTool] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+
+
+class MessagesRequest(CountTokensRequest):
+    max_tokens: Count = Field(description="0 only fills the prefix cache.")
+    stream: bool | None = None
+    stop_sequences: Items[str] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Count | None = None
+    output_format: JsonFormat | None = Field(None, description="The older form of `output_config.format`.")
+
+    @property
+    def omits_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class ThinkingTokens(BaseModel):
+    thinking_tokens: int
+
+
+class MessageUsage(BaseModel):
+    input_tokens: int = Field(description="Of the prompt, those that were not read from the cache.")
+    cache_creation_input_tokens: Literal[0]
+    cache_read_input_tokens: int
+    output_tokens: int
+    output_tokens_details: ThinkingTokens
+
+
+class MessageReply(BaseModel):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[TextBlock | ThinkingBlock | ToolUseBlock]
+    stop_reason: Literal[
+        "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+    ]
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
