@@ -50,13 +50,18 @@ return {granted, tostring(requests), tostring(tokens)}
 """
 
 
+def connection_pool(url: str) -> BlockingConnectionPool:
+    """Connections to the server of --store-url, made as they are needed."""
+    url = "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url
+    try:
+        return BlockingConnectionPool.from_url(url, max_connections=CONNECTIONS)
+    except ValueError:  # Its text may quote a password.
+        raise StartupError("--store-url must look like redis://HOST:6379/0.") from None
+
+
 class RedisBuckets:
     def __init__(self, url: str, retry_seconds: float = RETRY_SECONDS) -> None:
-        url = "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url
-        try:
-            self._pool = BlockingConnectionPool.from_url(url, max_connections=CONNECTIONS)
-        except ValueError:  # Its text may quote a password.
-            raise StartupError("--store-url must look like redis://HOST:6379/0.") from None
+        self._pool = connection_pool(url)
         self._script = Redis(connection_pool=self._pool).register_script(SCRIPT)
         self._local = LocalBuckets()
         self._retry_seconds = retry_seconds
