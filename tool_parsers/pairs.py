@@ -16,6 +16,7 @@ from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits
 
 _ANY = frozenset(schemas.TYPES)
 _KEY = re.compile(r'[^<>"\n]*')
+_FLAGS = ("true", "false", "True", "False")
 _SCALAR_TYPES = {"true": {"boolean"}, "false": {"boolean"}, "null": {"null"}}
 _SCALAR_START = re.compile(r"[-+.\d_eE]*|t(r(ue?)?)?|f(a(l(se?)?)?)?|n(u(ll?)?|o(ne?)?)?", re.IGNORECASE)
 
@@ -106,7 +107,7 @@ class PairsReader:
         slots = yield from self._head()
         text = reader.recorded()
         if slots is None:
-            self.leftover = "" if reader.cut_here else text
+            self.leftover += "" if reader.cut_here else text
             return False
         key = slots[Slot.KEY].strip()
         self._output.arguments(f"{', ' if self._given else ''}{quoted(key)}: ")
@@ -123,7 +124,10 @@ class PairsReader:
         reader = self._reader
         slots = {}
         for piece in self._pairs.head:
-            if isinstance(piece, Slot):
+            if piece is Slot.IS_STRING:
+                slots[piece] = (yield from reader.take(*_FLAGS)).lower()
+                reader.drop_cut(*_FLAGS)
+            elif isinstance(piece, Slot):
                 slots[piece] = yield from reader.span(_KEY)
             elif piece.strip():
                 yield from reader.space()

@@ -139,6 +139,13 @@ def test_a_harmony_header_with_no_message_marker_leaks_nothing(rest, content):
     )
 
 
+def test_each_broken_part_of_a_call_comes_back():
+    text = qwen(l="[1] first", s="x").replace("=s>", "=second")
+    assert run("qwen3_coder", text).content.split()[0] == "first<parameter=second"
+    dsml = '<｜DSML｜invoke name="f"><｜DSML｜parameter name="s" string="perhaps">x'
+    assert run("deepseek_v32", dsml).content.endswith('string="perhaps">x')
+
+
 def test_text_around_calls_is_joined_by_one_newline():
     assert run("hermes", f"Before.\n\n{CALL}\n{CALL}\n\nAfter.").content == "Before.\nAfter."
 

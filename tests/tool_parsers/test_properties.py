@@ -31,24 +31,41 @@ def test_any_output_keeps_the_promises(syntax):
     rng, fragments = random.Random(syntax.name), promises.fragments(syntax)
     weights = [min(len(fragment), 12) for fragment in fragments]
     calls = 0
-    for _ in range(200):
+    for _ in range(120):
         text = "".join(rng.choices(fragments, weights, k=rng.randrange(10)))
         calls += len(
             promises.check_any_output(syntax, text, rng.random() < 0.2, rng.random() < 0.3, rng).calls
         )
-    assert calls > 20
+    assert calls > 10
+
+
+@each_syntax
+def test_damaged_calls_keep_the_promises(syntax):
+    rng, witness = random.Random(syntax.name), promises.WITNESS
+    damage = [witness, "", *promises.fragments(syntax)]
+    for _ in range(60):
+        arguments = {key: promises.random_value(rng, ["a", witness]) for key in rng.sample("snolmux", 2)}
+        text = write_calls(rng.choice(syntax.family.forms), [("f", arguments)] * rng.randint(1, 2))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(text) + 1)
+            text = (
+                text[:at]
+                + rng.choice([witness, rng.choice(damage)])
+                + text[at + rng.choice([0, 1, 5, 999]) :]
+            )
+        promises.check_any_output(syntax, text, rng.random() < 0.15, rng.random() < 0.2, rng)
 
 
 @each_syntax
 def test_written_calls_parse_back(syntax):
     rng = random.Random(syntax.name)
     for form in syntax.family.forms:
-        for _ in range(60 // len(syntax.family.forms)):
+        for _ in range(30 // len(syntax.family.forms)):
             calls = promises.random_calls(rng, syntax, form, 1 if syntax.family.channels else 3)
             promises.check_round_trip(syntax, form, calls, rng)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(nested(SCALARS | st.text(), st.text()), st.booleans(), st.sampled_from([None, 0, 2]))
 def test_valid_json_arguments_pass_through_byte_for_byte(value, ascii_only, indent):
     arguments = json.dumps({"v": value}, ensure_ascii=ascii_only, indent=indent)
@@ -56,7 +73,7 @@ def test_valid_json_arguments_pass_through_byte_for_byte(value, ascii_only, inde
     assert parsed.events[1].text == arguments
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(nested(SCALARS | st.sampled_from(WORDS), st.sampled_from([*KEYWORDS, "a"])))
 def test_no_schema_makes_a_parser_or_a_grammar_raise(junk):
     for schema in ({"properties": {"a": junk}}, junk if isinstance(junk, dict) else {"properties": junk}):

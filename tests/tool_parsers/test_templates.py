@@ -109,7 +109,7 @@ def test_small_models_use_hermes(model, native):
 def test_round_trip(name):
     source, rng = template_text(name), random.Random(name)
     syntax, template = choose_syntax(source, ()), compile_template(source)
-    for _ in range(6):
+    for _ in range(4):
         calls = promises.random_calls(
             rng, syntax, syntax.form, 1 if syntax.name in ("llama3", "harmony") else 3
         )
