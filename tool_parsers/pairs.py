@@ -122,7 +122,7 @@ class PairsReader:
 
     def _head(self) -> Waits[dict[Slot, str] | None]:
         reader = self._reader
-        slots = {}
+        slots: dict[Slot, str] = {}
         for piece in self._pairs.head:
             if piece is Slot.IS_STRING:
                 slots[piece] = (yield from reader.take(*_FLAGS)).lower()
