@@ -83,9 +83,9 @@ def spans_of(exports):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("protocol", "receiver"),
-    [("http/protobuf", http_receiver), pytest.param("grpc", grpc_receiver, marks=pytest.mark.slow)],
+    ("protocol", "receiver"), [("http/protobuf", http_receiver), ("grpc", grpc_receiver)]
 )
 def test_spans_arrive_by_the_time_the_server_has_closed(protocol, receiver, monkeypatch):
     exports = []
