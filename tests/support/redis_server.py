@@ -17,7 +17,7 @@ def free_port():
 
 @contextmanager
 def redis_server(port=None):
-    """Yields the URL of an empty server that saves nothing. Pass a `port` to bring one back after an outage."""
+    """Yields the URL of an empty server that saves nothing. A `port` brings one back after an outage."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     assert program, "This test needs redis-server or valkey-server on the PATH."
     port = port or free_port()
