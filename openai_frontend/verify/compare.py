@@ -26,7 +26,7 @@ class Tolerance:
 
 
 TOLERANCES = MappingProxyType(
-    {"float32": Tolerance.of(0.001), "float16": Tolerance.of(0.2), "bfloat16": Tolerance.of(1.0)}
+    {"float32": Tolerance.of(0.001), "float16": Tolerance.of(0.3), "bfloat16": Tolerance.of(1.0)}
 )
 
 

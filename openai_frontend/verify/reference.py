@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,14 @@ class Reference:
             raise StartupError(f"transformers cannot load {folder}: {reason}. {OTHERWISE}") from error
         if missing := sorted(loading["missing_keys"]):  # which transformers fills with random numbers
             raise StartupError(f"The reference in {folder} lacks weights, such as {missing[0]}. {OTHERWISE}")
+        defaults: Any = transformers.GenerationConfig
+        model.generation_config = defaults()  # greedy, with none of the model's own penalties
         self._model = model.eval().requires_grad_(False)
 
     def along(self, prompt_ids: list[int], given: Answer) -> Answer:
         """The likeliest token at each position of `given`, which it follows even where it disagrees."""
         ids = prompt_ids + given.token_ids
-        rows = self._forward(ids, use_cache=False).logits[0]
+        rows = self._model(self._tensor(ids), use_cache=False).logits[0]
         scores, prompt_scores = [], []
         for position, (row, token) in enumerate(zip(rows, ids[1:], strict=False), 1 - len(prompt_ids)):
             logprobs = row.double().log_softmax(-1)
@@ -54,22 +57,21 @@ class Reference:
 
     def alone(self, prompt: str, prompt_ids: list[int], limit: int, ending_ids: Collection[int]) -> Answer:
         """Its own greedy answer, for an engine whose tokens are not known."""
-        ids: list[int] = []
-        scores: list[dict[int, float]] = []
-        cache = None
-        while len(ids) < limit and not (ids and ids[-1] in ending_ids):
-            new = prompt_ids + ids if cache is None else ids[-1:]
-            output = self._forward(new, use_cache=True, past_key_values=cache)
-            cache = getattr(output, "past_key_values", None)
-            top = output.logits[0, -1].log_softmax(-1).topk(RIVALS)
-            scores.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
-            ids.append(int(top.indices[0]))
-        return Answer(prompt, "", ids, scores)
+        ids = self._tensor(prompt_ids)
+        output = self._model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=limit,
+            eos_token_id=list(ending_ids) or None,
+            pad_token_id=0,
+        )
+        own = Answer(prompt, token_ids=output[0, len(prompt_ids) :].tolist())
+        return replace(self.along(prompt_ids, own), token_ids=own.token_ids)
 
-    def _forward(self, ids: list[int], **options: Any) -> Any:
+    def _tensor(self, ids: list[int]) -> torch.Tensor:
         if max(ids) >= self._model.get_input_embeddings().num_embeddings:
             raise StartupError(f"The reference has no token {max(ids)}, so it is another model. {OTHERWISE}")
-        return self._model(torch.tensor([ids]), **options)
+        return torch.tensor([ids])
 
 
 def _check_room(parameters: int) -> None:
