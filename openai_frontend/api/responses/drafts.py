@@ -1,0 +1,121 @@
+"""Output items while they are written: a class for each kind, with the events around its deltas."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import orjson
+
+from openai_frontend.api.responses.free_text import FreeTextReader
+from openai_frontend.api.responses.items import Item, output_text
+
+Events = list[tuple[str, dict[str, Any]]]  # each one's type without "response.", and its own fields
+
+
+class Draft:
+    type: ClassVar[str]
+    delta_event: ClassVar[str | None]
+    delta_fields: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, item_id: str, **fields: str) -> None:
+        self.id = item_id
+        self.pieces: list[str] = []
+        self.logprobs: list[dict[str, Any]] = []
+        self.reader: FreeTextReader | None = None  # stands between the model's text and the item's
+        self._fields = fields
+
+    def item(self, status: str) -> Item:
+        content = self._content("".join(self.pieces), status != "in_progress")
+        return {"id": self.id, "type": self.type, "status": status, **self._fields, **content}
+
+    def opening(self) -> Events:
+        return []
+
+    def closing(self, item: Item) -> Events:
+        return []
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class MessageDraft(Draft):
+    type = "message"
+    delta_event = "output_text.delta"
+    delta_fields: ClassVar = {"content_index": 0, "logprobs": []}
+
+    def opening(self) -> Events:
+        return [("content_part.added", {"content_index": 0, "part": output_text("")})]
+
+    def closing(self, item: Item) -> Events:
+        part = item["content"][0]
+        return [
+            ("output_text.done", {"content_index": 0, "text": part["text"], "logprobs": self.logprobs}),
+            ("content_part.done", {"content_index": 0, "part": part}),
+        ]
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        return {"role": "assistant", "content": [output_text(text, self.logprobs)] if whole else []}
+
+
+class ReasoningDraft(Draft):
+    type = "reasoning"
+    delta_event = "reasoning_text.delta"
+    delta_fields: ClassVar = {"content_index": 0}
+
+    def opening(self) -> Events:
+        return [("content_part.added", {"content_index": 0, "part": {"type": "reasoning_text", "text": ""}})]
+
+    def closing(self, item: Item) -> Events:
+        part = item["content"][0]
+        return [
+            ("reasoning_text.done", {"content_index": 0, "text": part["text"]}),
+            ("content_part.done", {"content_index": 0, "part": part}),
+        ]
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        return {"summary": [], "content": [{"type": "reasoning_text", "text": text}] if whole else []}
+
+
+class FunctionCallDraft(Draft):
+    type = "function_call"
+    delta_event = "function_call_arguments.delta"
+
+    def closing(self, item: Item) -> Events:
+        return [("function_call_arguments.done", {"name": item["name"], "arguments": item["arguments"]})]
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        return {"arguments": text}
+
+
+class CustomCallDraft(Draft):
+    type = "custom_tool_call"
+    delta_event = "custom_tool_call_input.delta"
+
+    def __init__(self, item_id: str, **fields: str) -> None:
+        super().__init__(item_id, **fields)
+        self.reader = FreeTextReader()
+
+    def closing(self, item: Item) -> Events:
+        return [("custom_tool_call_input.done", {"input": item["input"]})]
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        return {"input": text}
+
+
+class SearchCallDraft(Draft):
+    type = "tool_search_call"
+    delta_event = None
+
+    def __init__(self, item_id: str, **fields: str) -> None:
+        super().__init__(item_id, call_id=fields["call_id"], execution="client")
+
+    def _content(self, text: str, whole: bool) -> dict[str, Any]:
+        try:
+            arguments = orjson.loads(text)
+            orjson.dumps([[[[arguments]]]])  # The parser nests deeper than the encoder does.
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            arguments = {}
+        return {"arguments": arguments}
+
+
+CALL_DRAFTS = {draft.type: draft for draft in (FunctionCallDraft, CustomCallDraft, SearchCallDraft)}

@@ -1,0 +1,75 @@
+"""A custom tool's input, taken out of the arguments `{"input": "..."}` while they arrive."""
+
+from __future__ import annotations
+
+import json
+import re
+
+OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+LONGEST_OPENING = 64
+# The end of the string, or an escape. One that the next piece could still lengthen is `open`.
+SPECIAL = re.compile(
+    r"""
+      (?P<end> " )
+    | (?P<open> (?: \\u[dD][89abAB][0-9a-fA-F]{2} )? \\ (?: u[0-9a-fA-F]{0,3} )? \Z
+              | \\u[dD][89abAB][0-9a-fA-F]{2} \Z )
+    | \\u[dD][89abAB][0-9a-fA-F]{2} \\u[dD][c-fC-F][0-9a-fA-F]{2}
+    | \\u[0-9a-fA-F]{4}
+    | \\["\\/bfnrt]
+    """,
+    re.VERBOSE,
+)
+
+
+class FreeTextReader:
+    """Fed, then finished. Arguments of any other shape are held to the end, and read then."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+        self._head = ""
+        self._inside = False
+        self._ended = False
+
+    def feed(self, text: str) -> str:
+        if self._ended:
+            return ""
+        if not self._inside:
+            self._held.append(text)
+            self._head += text[: LONGEST_OPENING - len(self._head)]
+            opening = OPENING.match(self._head)
+            if not opening:
+                return ""
+            self._inside, text = True, "".join(self._held)[opening.end() :]
+        elif self._held:
+            text = self._held[0] + text
+        self._held = []
+        return self._decode(text)
+
+    def finish(self) -> str:
+        if self._inside:
+            return ""
+        arguments = "".join(self._held)
+        try:
+            fields = json.loads(arguments, strict=False)
+        except (ValueError, RecursionError):
+            return arguments
+        if not isinstance(fields, dict):
+            return arguments
+        value = fields.get("input", next(iter(fields.values()), "") if len(fields) <= 1 else None)
+        return _writable(value) if isinstance(value, str) else arguments
+
+    def _decode(self, text: str) -> str:
+        pieces, position = [], 0
+        for found in SPECIAL.finditer(text):
+            pieces.append(text[position : found.start()])
+            if found.lastgroup:
+                self._ended, self._held = found.lastgroup == "end", [found[0]]
+                return "".join(pieces)
+            pieces.append(_writable(json.loads(f'"{found[0]}"')))
+            position = found.end()
+        return "".join(pieces) + text[position:]
+
+
+def _writable(text: str) -> str:
+    """An escape can spell half of a surrogate pair, which no encoder would write."""
+    return text.encode(errors="replace").decode()

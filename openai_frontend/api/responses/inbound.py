@@ -1,0 +1,99 @@
+"""From a Responses request, and the stored items that it names, to a Job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.responses.ids import Ids
+from openai_frontend.api.responses.items import Item, input_items
+from openai_frontend.api.responses.messages import messages_of
+from openai_frontend.api.responses.schema import ResponseRequest
+from openai_frontend.api.responses.tools import Toolbox, missing, plain_tools
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.job import Job, OutputFormat
+from openai_frontend.models.conversation import Conversation, Message
+
+PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
+REFUSED = {
+    "background": "Use `stream` for a long response.",
+    "conversation": "Use `previous_response_id`.",
+    "prompt": "This server keeps no prompt templates. Use `instructions` and `input`.",
+    "context_management": "This server does not compact conversations.",
+    # Chat's names, from a request that is half converted.
+    "messages": "Use `input`.",
+    "max_tokens": "Use `max_output_tokens`.",
+    "max_completion_tokens": "Use `max_output_tokens`.",
+    "reasoning_effort": "Use `reasoning.effort`.",
+    "logprobs": "Put `message.output_text.logprobs` in `include`.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """A request, understood."""
+
+    body: ResponseRequest
+    ids: Ids
+    items: list[Item]  # its own input, without the turns before it
+    toolbox: Toolbox
+    job: Job
+
+
+def refuse_unsupported(body: ResponseRequest) -> None:
+    extra = body.model_extra or {}
+    for name, advice in REFUSED.items():
+        if extra.get(name):
+            raise unsupported(name, advice)
+    if extra.get("truncation") not in (None, "disabled"):
+        raise unsupported("truncation", "Input that is too long is refused, never cut. Send `disabled`.")
+    if body.response_format is not None:
+        raise unsupported("response_format", "Use `text.format`.")
+
+
+def turn_of(body: ResponseRequest, past: Sequence[Item], referenced: Mapping[str, Item]) -> Turn:
+    ids = Ids()
+    own = input_items([] if body.input is None else body.input, referenced, past, ids)
+    items = [*past, *own]
+    toolbox = Toolbox(plain_tools(body.tools or ()), (t for item in items for t in item.get("tools", ())))
+    scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
+    fields = body.job_fields(
+        max_tokens=body.max_output_tokens, logprobs=(body.top_logprobs or 0) if scored else None
+    )
+    if answer := _output_format(body):
+        fields["output_format"] = answer
+    conversation = Conversation(
+        _messages(body, items),
+        toolbox.functions,
+        reasoning_effort=body.reasoning.effort if body.reasoning else None,
+        template_kwargs=body.chat_template_kwargs or {},
+    )
+    choice = toolbox.choice(body.tool_choice, body.parallel_tool_calls is not False)
+    return Turn(body, ids, own, toolbox, Job(input=conversation, tool_choice=choice, params=PARAMS, **fields))
+
+
+def _messages(body: ResponseRequest, items: Sequence[Item]) -> list[Message]:
+    messages = messages_of(items)
+    if body.reasoning and body.reasoning.context == "current_turn":
+        asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+        for message in messages[:asked]:
+            message.reasoning = None
+    if body.instructions:
+        messages.insert(0, Message("system", body.instructions))
+    if not messages:
+        raise missing("input") if body.input is None else InvalidRequest("`input` holds no message.", "input")
+    return messages
+
+
+def _output_format(body: ResponseRequest) -> OutputFormat | None:
+    wanted = body.text.format if body.text else None
+    if wanted is None or wanted.type == "text":
+        return None
+    if body.structured_outputs:
+        message = "Give only one constraint, in `text.format` or in `structured_outputs`."
+        raise InvalidRequest(message, "structured_outputs")
+    schema = {"type": "object"} if wanted.type == "json_object" else wanted.schema_
+    if schema is None:
+        raise missing("text.format.schema")
+    return OutputFormat("json_schema", schema, "text.format")

@@ -1,0 +1,97 @@
+"""Input items in their one plain form: the one that is stored, listed, and turned into messages.
+
+It is the form of OpenAI's `ItemResource`, and holds text only. Stored conversations are in it, so whatever
+reads it must keep reading what earlier releases wrote.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.responses import schema
+from openai_frontend.api.responses.ids import Ids
+from openai_frontend.api.responses.tools import plain_tools
+from openai_frontend.errors import InvalidRequest
+
+Item = dict[str, Any]
+
+TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
+
+
+def input_items(
+    given: str | Sequence[schema.InputItem], referenced: Mapping[str, Item], past: Sequence[Item], ids: Ids
+) -> list[Item]:
+    """A request's own items. Each gets an id that no other in the conversation has, which paging needs."""
+    if isinstance(given, str):
+        given = [schema.MessageItem(role="user", content=given)]
+    taken = {item["id"] for item in past}
+    items = []
+    for index, entry in enumerate(given):
+        if isinstance(entry, schema.OtherItem):
+            if entry.type == "web_search_call":  # from another server; it holds no results
+                continue
+            raise unsupported(f"input[{index}].type", f"This server cannot read `{entry.type[:50]}` items.")
+        item = referenced[entry.id] if isinstance(entry, schema.ItemReference) else _plain(entry, index)
+        item_id = entry.id if entry.id and entry.id not in taken else ids.item(item["type"])
+        taken.add(item_id)
+        items.append({"status": "completed", **item, "id": item_id})
+    return items
+
+
+def output_text(text: str, logprobs: Sequence[Any] = ()) -> dict[str, Any]:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def _plain(entry: schema.InputItem, index: int) -> Item:
+    item: Item = {"type": entry.type or "message"}
+    match entry:
+        case schema.MessageItem():
+            part = output_text if entry.role == "assistant" else _input_text
+            item |= {"role": entry.role, "content": [part(text) for text in _texts(entry.content, index)]}
+        case schema.ReasoningItem():
+            item["summary"] = [{"type": "summary_text", "text": p.text or ""} for p in entry.summary or ()]
+            item["content"] = [{"type": "reasoning_text", "text": p.text or ""} for p in entry.content or ()]
+        case schema.CallItem():
+            field = "arguments" if entry.type == "function_call" else "input"
+            item |= {"call_id": entry.call_id, "name": entry.name, field: getattr(entry, field) or ""}
+            item |= {"namespace": entry.namespace} if entry.namespace else {}
+        case schema.ResultItem():
+            output = entry.output if isinstance(entry.output, str) else list(map(_result_part, entry.output))
+            item |= {"call_id": entry.call_id, "output": output}
+        case schema.SearchCallItem():
+            item |= {"call_id": entry.call_id, "execution": entry.execution or "server"}
+            item["arguments"] = entry.arguments
+        case schema.ToolsItem(type="tool_search_output"):
+            item |= {"call_id": entry.call_id, "execution": entry.execution or "server"}
+            item["tools"] = plain_tools(entry.tools)
+        case schema.ToolsItem():
+            item |= {"role": "developer", "tools": plain_tools(entry.tools)}
+    return item
+
+
+def _input_text(text: str) -> dict[str, Any]:
+    return {"type": "input_text", "text": text}
+
+
+def _texts(content: str | Sequence[schema.Part], index: int) -> list[str]:
+    if isinstance(content, str):
+        return [content]
+    texts = []
+    for number, part in enumerate(content):
+        param = f"input[{index}].content[{number}]"
+        if part.type not in TEXT_PARTS:
+            raise unsupported(param, f"This server takes text only, not `{part.type[:50]}`.")
+        text = part.refusal if part.type == "refusal" else part.text
+        if text is None:
+            raise InvalidRequest(f"`{param}` has no text.", param)
+        texts.append(text)
+    return texts
+
+
+def _result_part(part: schema.Part) -> dict[str, Any]:
+    """Never fails: an agent that is refused a tool's output sends it again for ever."""
+    if part.type in TEXT_PARTS:
+        return _input_text(part.text or part.refusal or "")
+    return _input_text(f"[{part.type.removeprefix('input_')[:50]} omitted: this model reads only text]")

@@ -1,0 +1,266 @@
+"""Responses on the wire. The reply's classes only document it: replies are built as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, Discriminator, Field, Tag
+
+from openai_frontend.api.body import WHOLE, Items, Schema
+from openai_frontend.api.common.schema import GenerationRequest, Positive
+
+Name = Annotated[str, Field(min_length=1)]
+Id = Annotated[str, Field(max_length=512)]
+
+
+def _by_type(labels: Mapping[str, str], other: str) -> Callable[[Any], str]:
+    """Picks a union's branch. Labels are never field names, which an error's path would take for keys."""
+
+    def label(value: Any) -> str:
+        kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+        if kind is None and isinstance(value, dict):
+            kind = "item_reference" if "id" in value and "role" not in value else "message"
+        return labels.get(kind, other) if isinstance(kind, str) else other
+
+    return label
+
+
+class FunctionTool(Schema):
+    type: Literal["function"]
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(None, description="Left out, it is false.")
+
+
+class FreeText(Schema):
+    type: Literal["text"]
+
+
+class Grammar(Schema):
+    """Shown to the model, not enforced."""
+
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomTool(Schema):
+    type: Literal["custom"]
+    name: Name
+    description: str | None = None
+    format: Grammar | FreeText | None = None
+
+
+class Namespace(Schema):
+    type: Literal["namespace"]
+    name: Name
+    description: str | None = None
+    tools: Items[FunctionTool | CustomTool]
+
+
+class ToolSearch(Schema):
+    type: Literal["tool_search"]
+    execution: Literal["server", "client"] | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class HostedTool(Schema):
+    """Any other kind. The model is not told of it."""
+
+    type: str
+
+
+TOOL_LABELS = {"function": "Function", "custom": "Custom", "namespace": "Namespace", "tool_search": "Search"}
+AnyTool = Annotated[
+    Annotated[FunctionTool, Tag("Function")]
+    | Annotated[CustomTool, Tag("Custom")]
+    | Annotated[Namespace, Tag("Namespace")]
+    | Annotated[ToolSearch, Tag("Search")]
+    | Annotated[HostedTool, Tag("Hosted")],
+    Discriminator(_by_type(TOOL_LABELS, "Hosted")),
+]
+
+
+class ChosenTool(Schema):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+
+class ToolSelection(ChosenTool):
+    """One tool to call, or with the type `allowed_tools`, those that may be called."""
+
+    mode: Literal["auto", "required"] | None = None
+    tools: Items[ChosenTool] | None = None
+
+
+class Part(Schema):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class MessageItem(Schema):
+    type: Literal["message"] | None = None
+    id: Id | None = None
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Items[Part]
+
+
+class ReasoningItem(Schema):
+    type: Literal["reasoning"]
+    id: Id | None = None
+    summary: Items[Part] | None = None
+    content: Items[Part] | None = None
+
+
+class CallItem(Schema):
+    type: Literal["function_call", "custom_tool_call"]
+    id: Id | None = None
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str | None = Field(None, description="Of a function call.")
+    input: str | None = Field(None, description="Of a custom tool's call.")
+
+
+class ResultItem(Schema):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    id: Id | None = None
+    call_id: str
+    output: str | Items[Part]
+
+
+class SearchCallItem(Schema):
+    type: Literal["tool_search_call"]
+    id: Id | None = None
+    call_id: str | None = None
+    execution: Literal["server", "client"] | None = None
+    arguments: Any = None
+
+
+class ToolsItem(Schema):
+    type: Literal["tool_search_output", "additional_tools"]
+    id: Id | None = None
+    call_id: str | None = None
+    execution: Literal["server", "client"] | None = None
+    tools: Items[AnyTool]
+
+
+class ItemReference(Schema):
+    type: Literal["item_reference"] | None = None
+    id: Id
+
+
+class OtherItem(Schema):
+    """Refused, apart from `web_search_call`, which is left out."""
+
+    type: str
+
+
+ITEM_LABELS = {
+    "message": "Message",
+    "reasoning": "Reasoning",
+    "function_call": "Call",
+    "custom_tool_call": "Call",
+    "function_call_output": "Result",
+    "custom_tool_call_output": "Result",
+    "tool_search_call": "SearchCall",
+    "tool_search_output": "Tools",
+    "additional_tools": "Tools",
+    "item_reference": "Reference",
+}
+InputItem = Annotated[
+    Annotated[MessageItem, Tag("Message")]
+    | Annotated[ReasoningItem, Tag("Reasoning")]
+    | Annotated[CallItem, Tag("Call")]
+    | Annotated[ResultItem, Tag("Result")]
+    | Annotated[SearchCallItem, Tag("SearchCall")]
+    | Annotated[ToolsItem, Tag("Tools")]
+    | Annotated[ItemReference, Tag("Reference")]
+    | Annotated[OtherItem, Tag("Other")],
+    Discriminator(_by_type(ITEM_LABELS, "Other")),
+]
+
+
+class TextFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = Field(None, description="The schema is enforced either way.")
+
+
+class TextOptions(Schema):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Schema):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+
+
+class ResponseRequest(GenerationRequest):
+    model_config = GenerationRequest.model_config
+    limited_lists: ClassVar = {"input": "max_messages", "tools": "max_tools"}
+
+    input: str | Items[InputItem] | None = None
+    instructions: str | None = Field(None, description="Not inherited through `previous_response_id`.")
+    previous_response_id: Id | None = None
+    store: bool | None = Field(None, description="Left out, the response is stored if that is possible.")
+    max_output_tokens: Positive | None = None
+    tools: Items[AnyTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolSelection | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Items[str] | None = Field(None, description="Only `message.output_text.logprobs` adds anything.")
+    top_logprobs: Annotated[int, Field(ge=0, le=20), WHOLE] | None = None
+    metadata: Annotated[dict[str, Annotated[str, Field(max_length=512)]], Field(max_length=16)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    n: Literal[1] | None = None
+    response_format: Any = Field(None, description="Refused: use `text.format`.")
+
+
+class ResponseUsage(BaseModel):
+    input_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens: int
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    total_tokens: int
+
+
+class ResponseObject(BaseModel):
+    """It also repeats the request's settings."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["completed", "incomplete"]
+    incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
+    output: list[dict[str, Any]] = Field(description="Reasoning, messages and calls, in the model's order.")
+    usage: ResponseUsage
+    store: bool = Field(description="Whether the response was stored.")
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
+
+
+class ItemList(BaseModel):
+    object: Literal["list"]
+    data: list[dict[str, Any]]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class InputTokens(BaseModel):
+    object: Literal["response.input_tokens"]
+    input_tokens: int

@@ -1,0 +1,121 @@
+"""One caller's stored responses: what goes into the store, and the errors for what is not there."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+from starlette.requests import Request
+
+from openai_frontend.api.body import PARSING_COST
+from openai_frontend.api.responses.ids import RESPONSE_ID, response_of
+from openai_frontend.api.responses.items import Item, output_text
+from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.errors import ApiError, InvalidRequest, NotFound
+from openai_frontend.generation.limits import check_limit
+from openai_frontend.store import BrokenChain, Record, Store
+
+PREVIOUS = "previous_response_id"
+NOT_THERE = "It was never stored with this key, or it has expired or been deleted."
+BROKEN = "continues a response that is no longer stored, so its history is not whole."
+
+
+class StoredResponses:
+    def __init__(self, request: Request) -> None:
+        services = services_of(request)
+        self._store: Store | None = request.app.state.store
+        self._owner = exchange_of(request).caller.id
+        self._workers = services.pipeline.workers
+        self._max_bytes = services.settings.max_body_bytes
+
+    def will_store(self, wanted: bool | None) -> bool:
+        if wanted:
+            self._store_for("store")
+        return wanted is not False and self._store is not None
+
+    async def save(self, response: dict[str, Any], encoded: bytes, inputs: Sequence[Item]) -> None:
+        items = orjson.dumps([*inputs, *map(_without_logprobs, response["output"])])
+        await self._store_for("store").put(
+            Record(response["id"], self._owner, response[PREVIOUS], encoded, items)
+        )
+
+    async def response(self, response_id: str) -> bytes:
+        record = await self._record(response_id)
+        if record is None:
+            raise self._not_found(response_id)
+        return record.response
+
+    async def delete(self, response_id: str) -> None:
+        store = self._store if RESPONSE_ID.fullmatch(response_id) else None
+        if not (store and await store.delete(self._owner, response_id)):
+            raise self._not_found(response_id)
+
+    async def inputs(self, response_id: str) -> list[Item]:
+        """All that a response was made from, the turns before it included."""
+        outputs = len((await self._parse(await self.response(response_id)))["output"])
+        items = await self._history(response_id, NotFound(f"`{response_id}` {BROKEN}"))
+        if items is None:
+            raise self._not_found(response_id)
+        return items[: len(items) - outputs]
+
+    async def past(self, response_id: str) -> list[Item]:
+        """The conversation up to the end of a response."""
+        code, name = "previous_response_not_found", response_id[:100]
+        items = await self._history(response_id, InvalidRequest(f"`{name}` {BROKEN}", PREVIOUS, code=code))
+        if items is None:
+            message = f"Previous response with id '{name}' not found. {NOT_THERE}"
+            raise InvalidRequest(message, PREVIOUS, code=code)
+        return items
+
+    async def referenced(self, item_ids: Sequence[str]) -> dict[str, Item]:
+        """The items of `item_reference`s. Written out, they may come to no more than a body may."""
+        self._store_for("input")
+        uses, found, size = Counter(item_ids), {}, 0
+        for response_id in dict.fromkeys(filter(None, map(response_of, uses))):
+            record = await self._record(response_id)
+            for item in await self._parse(record.items) if record else ():
+                if item["id"] in uses and response_of(item["id"]) == response_id:
+                    found[item["id"]] = item
+                    size += uses[item["id"]] * len(orjson.dumps(item))
+            check_limit(size, self._max_bytes, "input", "bytes of referenced items")
+        for item_id in uses:
+            if item_id not in found:
+                raise NotFound(f"Item with id '{item_id[:100]}' not found. {NOT_THERE}", "input")
+        return found
+
+    async def _record(self, response_id: str) -> Record | None:
+        store = self._store if RESPONSE_ID.fullmatch(response_id) else None
+        return await store.get(self._owner, response_id) if store else None
+
+    async def _history(self, response_id: str, if_broken: ApiError) -> list[Item] | None:
+        store = self._store_for(PREVIOUS)
+        try:
+            turns = await store.history(self._owner, response_id)
+        except BrokenChain:
+            raise if_broken from None
+        if turns is None:
+            return None
+        size = sum(map(len, turns)) // PARSING_COST
+        return await self._workers.run(size, lambda: [item for turn in turns for item in orjson.loads(turn)])
+
+    async def _parse(self, text: bytes) -> Any:
+        return await self._workers.run(len(text) // PARSING_COST, lambda: orjson.loads(text))
+
+    def _store_for(self, param: str) -> Store:
+        if self._store is None:
+            message = f"`{param}` needs stored responses, which this server has turned off."
+            advice = "Send the whole conversation as `input`, with `store` false."
+            raise InvalidRequest(f"{message} {advice}", param, code="store_disabled")
+        return self._store
+
+    def _not_found(self, response_id: str) -> NotFound:
+        reason = NOT_THERE if self._store else "This server stores no responses."
+        return NotFound(f"Response with id '{response_id[:100]}' not found. {reason}")
+
+
+def _without_logprobs(item: Item) -> Item:
+    if item["type"] != "message":
+        return item
+    return {**item, "content": [output_text(part["text"]) for part in item["content"]]}

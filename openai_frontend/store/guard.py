@@ -1,0 +1,47 @@
+"""What stands around each call to a store: a bound on the backlog, and one error for all its failures."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from openai_frontend.errors import Unavailable
+
+logger = logging.getLogger(__name__)
+
+MAX_CALLS = 1024
+MAX_BYTES = 256 << 20
+WARNING_SECONDS = 60.0
+
+
+class Guard:
+    def __init__(self, name: str, failures: tuple[type[Exception], ...]) -> None:
+        self._name = name
+        self._failures = failures
+        self._calls = 0
+        self._bytes = 0
+        self._warned_at = -math.inf
+
+    @contextmanager
+    def call(self, size: int = 0) -> Iterator[None]:
+        if self._calls >= MAX_CALLS or self._bytes >= MAX_BYTES:
+            raise self._unavailable("it is too far behind")
+        self._calls += 1
+        self._bytes += size
+        try:
+            yield
+        except self._failures as error:
+            raise self._unavailable(f"{type(error).__name__}: {error}") from error
+        finally:
+            self._calls -= 1
+            self._bytes -= size
+
+    def _unavailable(self, reason: str) -> Unavailable:
+        if monotonic() - self._warned_at >= WARNING_SECONDS:
+            self._warned_at = monotonic()
+            logger.warning("Responses cannot be stored or read in %s (%s).", self._name, reason)
+        message = "The store of responses is unavailable. The server's log has the reason."
+        return Unavailable(message, code="store_unavailable", headers={"retry-after": "1"})

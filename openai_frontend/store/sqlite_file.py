@@ -1,0 +1,104 @@
+"""The SQLite file's format, and opening it. Everything here blocks."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+APPLICATION_ID = 0x4F414652  # "OAFR"
+LOCK_SECONDS = 5.0  # how long to wait for another server that shares the file
+LOG_BYTES = 4 << 20
+
+# Entry N takes a file from version N to N + 1. A released entry never changes.
+MIGRATIONS = [
+    [
+        """CREATE TABLE responses (
+            id TEXT PRIMARY KEY,
+            owner TEXT NOT NULL,
+            parent TEXT,
+            children INTEGER NOT NULL,
+            chain_size INTEGER NOT NULL,
+            expires_at REAL NOT NULL
+        ) WITHOUT ROWID""",
+        "CREATE INDEX leaves ON responses (expires_at) WHERE children = 0",
+        # Apart, so that counting a child does not write its parent's text again.
+        "CREATE TABLE contents (id TEXT PRIMARY KEY, items BLOB NOT NULL, response BLOB NOT NULL)",
+    ],
+]
+
+
+class ForeignFile(Exception):
+    """A database that this release must not touch."""
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    """Open the file, having made it or brought it up to date."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Closing a descriptor drops the process's locks on its file, so an existing one is never opened here.
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)  # SQLite gives its side files the same mode.
+    database = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)
+    try:
+        with transaction(database):
+            version = _version(database, path)
+        if version == 0:
+            database.execute("PRAGMA auto_vacuum = FULL")  # so that the file shrinks
+        _use_log(database)
+        database.execute("PRAGMA synchronous = NORMAL")  # Only a power cut can lose the last commits.
+        database.execute("PRAGMA secure_delete = ON")
+        database.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+        if version < len(MIGRATIONS):
+            _migrate(database, path)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+@contextmanager
+def transaction(database: sqlite3.Connection, *, write: bool = False) -> Iterator[None]:
+    database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    with database:
+        yield
+
+
+def pragma(database: sqlite3.Connection, name: str) -> int:
+    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _version(database: sqlite3.Connection, path: Path) -> int:
+    version, application = pragma(database, "user_version"), pragma(database, "application_id")
+    empty = not (version or application or database.execute("SELECT 1 FROM sqlite_master").fetchone())
+    if not empty and application != APPLICATION_ID:
+        raise ForeignFile(f"{path} is another program's database. Give another --store-path.")
+    if version > len(MIGRATIONS):
+        raise ForeignFile(
+            f"{path} is from a newer release: its format is version {version}, and this one reads up to "
+            f"{len(MIGRATIONS)}. Upgrade, or give another --store-path, or --disable-store."
+        )
+    return version
+
+
+def _use_log(database: sqlite3.Connection) -> None:
+    """Changing the journal's mode does not wait for locks, and two servers may make the file at once."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:
+        try:
+            database.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _migrate(database: sqlite3.Connection, path: Path) -> None:
+    with transaction(database, write=True):
+        for statements in MIGRATIONS[_version(database, path) :]:  # Another server may have come first.
+            for statement in statements:
+                database.execute(statement)
+        database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
