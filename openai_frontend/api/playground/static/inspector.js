@@ -1,0 +1,69 @@
+// The panel's tabs that show a request: as the model's prompt, as curl, and as Python.
+
+import { exactPrompt } from "./api.js";
+import { byId } from "./dom.js";
+import { CHAT } from "./routes.js";
+import { asCurl, asPython } from "./snippets.js";
+
+const TYPING_PAUSE = 300; // milliseconds
+
+export class Inspector {
+  #current;
+  #timer = 0;
+  #pending = new AbortController();
+
+  // `current` gives the `path` and `body` of the request to show.
+  constructor(current) {
+    this.#current = current;
+    byId("tabs").addEventListener("change", () => {
+      show("", "");
+      this.refresh();
+    });
+    byId("copy").addEventListener("click", copy);
+  }
+
+  open(tab) {
+    byId("tabs").querySelector(`[value=${tab}]`).checked = true;
+  }
+
+  refreshSoon() {
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => this.refresh(), TYPING_PAUSE);
+  }
+
+  async refresh() {
+    const tab = byId("tabs").querySelector(":checked").value;
+    byId("settings").hidden = tab !== "settings";
+    byId("inspector").hidden = tab === "settings";
+    this.#pending.abort();
+    if (tab === "settings") return;
+    const { signal } = (this.#pending = new AbortController());
+    try {
+      const { path, body } = this.#current();
+      if (tab !== "prompt") return show(`POST /${path}`, (tab === "curl" ? asCurl : asPython)(path, body));
+      if (path !== CHAT) return show("This model has no chat template.", "");
+      const { prompt, count } = await exactPrompt(body, signal);
+      show(`What the model reads: ${count} tokens`, prompt);
+    } catch (error) {
+      if (!signal.aborted) show(error.message, "");
+    }
+  }
+}
+
+function show(caption, source) {
+  byId("caption").textContent = caption;
+  byId("source").textContent = source;
+  byId("source").hidden = byId("copy").hidden = !source;
+  byId("copy").textContent = "Copy";
+}
+
+// Browsers offer the clipboard only on HTTPS and localhost. Elsewhere the text is left selected.
+async function copy() {
+  try {
+    await navigator.clipboard.writeText(byId("source").textContent);
+    byId("copy").textContent = "Copied";
+  } catch {
+    getSelection().selectAllChildren(byId("source"));
+    byId("copy").textContent = "Selected";
+  }
+}
