@@ -39,7 +39,11 @@ class ResponseWriter(Writer):
         return self.output.event("response.in_progress", {"response": self._begun})
 
     async def end(self) -> bytes:
-        response = await self.finish()
+        try:
+            response = await self.finish()
+        except ApiError as error:  # Raising would lose the last update's events, which have their numbers.
+            self._generation.exchange.error = error
+            return self.error(error)
         return self.output.event(f"response.{response['status']}", {"response": response})
 
     def error(self, error: ApiError) -> bytes:
