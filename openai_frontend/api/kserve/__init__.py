@@ -1,10 +1,11 @@
-from openai_frontend.api.routing import json_router
+"""KServe v2, as Triton speaks it: one core, and two thin transports.
 
-router = json_router("KServe")
-from openai_frontend.api.errors import openai_error as error_body  # noqa
-from contextlib import asynccontextmanager
+The core is `catalog` (what is served) and `inference`, which reads tensors by `signatures` and makes jobs
+through `options`. HTTP is `routes` and `bodies`. gRPC is `listener` and the `grpc_*` modules that it loads.
+"""
 
+from openai_frontend.api.kserve.bodies import error_body
+from openai_frontend.api.kserve.listener import check_grpc, grpc_server
+from openai_frontend.api.kserve.routes import router
 
-@asynccontextmanager
-async def grpc_server(services):
-    yield None
+__all__ = ["check_grpc", "error_body", "grpc_server", "router"]

@@ -1,0 +1,88 @@
+"""KServe's protocol buffers, to and from the core's messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from engine.tensors import MAX_RANK, to_bytes
+from openai_frontend.api.kserve.messages import (
+    MAX_ID_LENGTH,
+    MAX_NAMES,
+    VERSION,
+    Inference,
+    Input,
+    Output,
+    check_tensor_parameters,
+    refusal,
+)
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.limits import check_limit
+from openai_frontend.settings.server import LimitSettings
+
+# Where the values of a tensor stand when they are not sent raw, for the types that some model takes.
+CONTENTS = {
+    "BOOL": "bool_contents",
+    "INT32": "int_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+def parse(kind: str, raw: bytes) -> Any:
+    try:
+        return getattr(service_pb2, kind).FromString(raw)
+    except DecodeError:
+        raise InvalidRequest(f"The message is not a valid {kind}.") from None
+
+
+def read_inference(message: Any, size: int, limits: LimitSettings) -> Inference:
+    check_limit(len(message.id), MAX_ID_LENGTH, "id", "characters")
+    for field in ("inputs", "outputs", "parameters"):
+        check_limit(len(getattr(message, field)), MAX_NAMES, field, "entries")
+    for tensor in (*message.inputs, *message.outputs):
+        check_tensor_parameters(tensor.name, tensor.parameters)
+    raw = message.raw_input_contents
+    if len(raw) > len(message.inputs):
+        raise InvalidRequest(f"`raw_input_contents` has {len(raw)} entries for {len(message.inputs)} inputs.")
+    inputs, room = [], limits.max_json_values
+    for position, tensor in enumerate(message.inputs):
+        if not raw:
+            values = (
+                getattr(tensor.contents, CONTENTS[tensor.datatype]) if tensor.datatype in CONTENTS else ()
+            )
+            check_limit(len(values), room, tensor.name[:100], "values")
+            room -= len(values)
+        elif position >= len(raw) or tensor.contents.ListFields():
+            raise refusal(tensor.name, "must be in `raw_input_contents`, and only there, if any input is")
+        shape = tensor.shape[: MAX_RANK + 1]
+        inputs.append(Input(tensor.name, tensor.datatype, shape, raw[position] if raw else list(values)))
+    parameters = {
+        name: getattr(value, choice)
+        for name, value in message.parameters.items()
+        if (choice := value.WhichOneof("parameter_choice"))
+    }
+    outputs = [tensor.name for tensor in message.outputs]
+    return Inference(message.model_name, message.model_version, inputs, outputs, parameters, size)
+
+
+def write_outputs(response: Any, model: str, request_id: str, outputs: Sequence[Output]) -> None:
+    """Fill in a ModelInferResponse."""
+    response.model_name, response.model_version, response.id = model, VERSION, request_id
+    for output in outputs:
+        response.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
+        response.raw_output_contents.append(to_bytes(output.name, output.datatype, output.array))
+
+
+def stream_response(
+    model: str, request_id: str, outputs: Sequence[Output], final: bool, error: str = ""
+) -> bytes:
+    message = service_pb2.ModelStreamInferResponse(error_message=error)
+    write_outputs(message.infer_response, model, request_id, outputs)
+    message.infer_response.parameters["triton_final_response"].bool_param = final
+    raw: bytes = message.SerializeToString()
+    return raw

@@ -1,0 +1,172 @@
+"""A text request's options, under any backend's names, as a job.
+
+An option may come as an input, as a request parameter, or as a key of `sampling_parameters`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import Field
+
+from openai_frontend.api.body import WHOLE, parse_json, validate
+from openai_frontend.api.common.schema import Count, GenerationRequest, unsupported
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.job import Job
+from openai_frontend.models.served import GeneratingModel
+from openai_frontend.settings.server import LimitSettings
+
+DEFAULT_MAX_TOKENS = 16  # vLLM's, and that of /v1/completions
+
+LLM_API_PREFIX = "sampling_param_"
+ALIASES = {
+    "exclude_input_from_output": "exclude_input_in_output",
+    "guided_decoding": "structured_outputs",
+    "min_length": "min_tokens",
+    "num_return_sequences": "n",
+    "random_seed": "seed",
+    "stop_words": "stop",
+}
+# What we do not have, each with the values at which it does nothing.
+IDLE: dict[str, tuple[object, ...]] = {
+    "bad_words": ("", [], [""]),
+    "beam_width": (1,),
+    "best_of": (1,),
+    "length_penalty": (0, 1),
+    "return_context_logits": (False,),
+    "return_cumulative_logprob": (False,),
+    "return_generation_logits": (False,),
+    "return_log_probs": (False,),
+    "return_logprobs": (False,),
+    "return_perf_metrics": (False,),
+    "spaces_between_special_tokens": (False,),
+    "use_beam_search": (False,),
+}
+# Options whose values are text. Any other may be written as JSON in a string, as vLLM's own client does.
+TEXTUAL = frozenset(
+    {"text_input", "stop", "bad_words", "cache_salt", "lora_name"}
+    | {"guided_decoding_guide", "guided_decoding_guide_type"}
+)
+GUIDES = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
+
+
+class TextOptions(GenerationRequest):
+    text_input: str
+    max_tokens: Count | None = None
+    streaming: bool | None = None
+    exclude_input_in_output: bool = True
+    end_id: Annotated[int, Field(ge=-1), WHOLE] | None = None
+    pad_id: int | None = None  # nothing is padded
+    lora_name: str | None = None
+    guided_decoding_guide_type: Literal["json", "json_schema", "regex", "ebnf_grammar"] | None = None
+    guided_decoding_guide: str | None = None
+    return_finish_reason: bool = False
+    return_stop_reason: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
+
+
+KNOWN = frozenset(TextOptions.model_fields) - {"model", "stream_options"}
+
+
+@dataclass(frozen=True, slots=True)
+class TextRequest:
+    job: Job
+    options: TextOptions
+
+
+def text_request(
+    name: str, model: GeneratingModel, given: Iterable[tuple[str, Any]], limits: LimitSettings
+) -> TextRequest:
+    """Blocks for as long as the options are large."""
+    values, spellings = _gather(given, limits)
+    try:
+        options = validate(TextOptions, values | {"model": name}, limits)
+        if guide := _guide(options):
+            if options.structured_outputs:
+                raise InvalidRequest("Give only one of `guided_decoding_guide` and `structured_outputs`.")
+            spellings["structured_outputs"] = "guided_decoding_guide"
+            options = validate(TextOptions, values | {"model": name, "structured_outputs": guide}, limits)
+        fields = options.job_fields(max_tokens=options.max_tokens)
+    except InvalidRequest as error:
+        for option, spelling in spellings.items():
+            error.message = error.message.replace(f"`{option}`", f"`{spelling}`")
+        raise
+    job = Job(
+        input=[options.text_input],
+        n=options.n or 1,
+        fallback_max_tokens=DEFAULT_MAX_TOKENS,
+        params=spellings | {"prompt": "text_input"},
+        **fields,
+    )
+    if options.end_id is not None and options.end_id not in model.eos_token_ids:
+        _replace_end(job, options.end_id, model)
+    return TextRequest(job, options)
+
+
+def _gather(given: Iterable[tuple[str, Any]], limits: LimitSettings) -> tuple[dict[str, Any], dict[str, str]]:
+    """The value of each option, and the name by which the client gave it."""
+    values: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
+    for spelling, value in _unpacked(given, limits):
+        option = spelling.removeprefix(LLM_API_PREFIX)
+        option = ALIASES.get(option, option)
+        if option not in KNOWN and option not in IDLE:
+            raise unsupported(spelling[:100])
+        if isinstance(value, str) and option not in TEXTUAL:
+            with suppress(InvalidRequest):  # The schema then says what the option takes.
+                value = parse_json({"True": "true", "False": "false"}.get(value, value).encode(), limits)
+        if option in IDLE:
+            if value not in IDLE[option]:
+                raise unsupported(spelling, f"It may only be {orjson.dumps(IDLE[option][-1]).decode()}.")
+        elif values.setdefault(option, value) is not value and values[option] != value:
+            raise InvalidRequest(
+                f"`{spellings[option]}` is given again as `{spelling}`, with another value.", spelling
+            )
+        else:
+            spellings[option] = spelling
+    return values, spellings
+
+
+def _unpacked(given: Iterable[tuple[str, Any]], limits: LimitSettings) -> Iterator[tuple[str, Any]]:
+    """With `sampling_parameters` opened, and without nulls."""
+    for name, value in given:
+        if value is None:
+            continue
+        if name != "sampling_parameters":
+            yield name, value
+            continue
+        try:
+            inner = parse_json(value.encode() or b"{}", limits) if isinstance(value, str) else value
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message.replace("The request body", f"`{name}`"), name) from None
+        if not isinstance(inner, dict):
+            raise InvalidRequest(f"`{name}` must be a JSON object.", name)
+        yield from ((key, item) for key, item in inner.items() if item is not None)
+
+
+def _guide(options: TextOptions) -> dict[str, Any] | None:
+    """TensorRT-LLM's pair of constraint inputs, in the form of `structured_outputs`."""
+    kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
+    if kind == "json":
+        return {"json_object": True}
+    if bool(kind) != bool(guide):
+        raise InvalidRequest(
+            "`guided_decoding_guide` and `guided_decoding_guide_type` need each other.",
+            "guided_decoding_guide",
+        )
+    return {GUIDES[kind]: guide} if kind else None
+
+
+def _replace_end(job: Job, end_id: int, model: GeneratingModel) -> None:
+    """`end_id` ends the output in place of the model's own ends, and -1 lets nothing end it."""
+    if end_id >= model.vocab_size:
+        raise InvalidRequest(f"`end_id` must be from -1 to {model.vocab_size - 1}.", "end_id")
+    job.options.ignore_eos = True
+    job.params = {"ignore_eos": "end_id", "stop_token_ids": "end_id", **job.params}
+    if end_id >= 0:
+        job.options.stop_token_ids = [*(job.options.stop_token_ids or ()), end_id]
