@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack, suppress
 
 import uvloop
 
-from openai_frontend.api.kserve import grpc_server
+from openai_frontend.api.kserve import check_grpc, grpc_server
 from openai_frontend.api.services import Services
 from openai_frontend.app import create_app, create_kserve_app, create_metrics_app
 from openai_frontend.listeners import Listener, bind, check_certificate
@@ -34,6 +34,7 @@ class Server:
         check_certificate(settings)
         ports = {"--port": settings.port, "--metrics-port": settings.metrics_port}
         if settings.enable_kserve_frontends:
+            check_grpc(settings)
             ports["--kserve-http-port"] = settings.kserve_http_port
         self._sockets = {
             flag: bind(settings.host, port, flag) for flag, port in ports.items() if port is not None
