@@ -1,0 +1,69 @@
+"""The real opencode, in each of the three dialects, against the replay engine."""
+
+import json
+import os
+import subprocess
+from unittest import mock
+
+import pytest
+
+from tests.support.server import NAME, ROOT, replay
+from tests.support.templates import template_path
+
+pytestmark = pytest.mark.slow
+
+OPENCODE = ROOT / ".tools/node_modules/.bin/opencode"
+# Only a shell that really ran can turn this command into the text that the answer waits for.
+CALL = {"name": "bash", "arguments": {"command": "echo sum-$((40 + 2))", "description": "Add"}}
+SCRIPT = [
+    {"match": "sum-42", "output": "The shell says forty-two."},
+    {"match": "</tool_response>", "output": "The call failed."},
+    {
+        "match": "",
+        "output": f"<think>\nUse the shell.\n</think>\n\n<tool_call>\n{json.dumps(CALL)}\n</tool_call>",
+    },
+]
+SWITCHED_OFF = ("MODELS_FETCH", "AUTOUPDATE", "SHARE", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with replay(SCRIPT, "--chat-template", template_path("qwen3"), "--max-model-len", "65536") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("package", "path"),
+    [
+        ("@ai-sdk/openai-compatible", "/v1/chat/completions"),
+        ("@ai-sdk/openai", "/v1/responses"),
+        ("@ai-sdk/anthropic", "/v1/messages"),
+    ],
+)
+def test_opencode_runs_a_shell_call_and_prints_the_answer(server, tmp_path, package, path):
+    assert OPENCODE.exists(), "Run scripts/install-tools"
+    options = {"baseURL": f"{server.url}/v1", "apiKey": "none"}
+    config = {
+        "model": f"local/{NAME}",
+        "autoupdate": False,
+        "share": "disabled",
+        "enabled_providers": ["local"],
+        "provider": {"local": {"npm": package, "options": options, "models": {NAME: {}}}},
+    }
+    (tmp_path / "opencode.json").write_text(json.dumps(config))
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "npm_config_offline": "true"}
+    environment |= {f"OPENCODE_DISABLE_{name}": "1" for name in SWITCHED_OFF}
+    operations = server.services.operations
+    with mock.patch.object(operations, "begin", wraps=operations.begin) as begin:
+        result = subprocess.run(
+            [OPENCODE, "run", "--pure", "--title", "test", "Add forty and two."],
+            cwd=tmp_path,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=170,
+        )
+    assert result.returncode == 0, result.stderr
+    assert "The shell says forty-two." in result.stdout, result.stdout + result.stderr
+    assert [call.args[1] for call in begin.call_args_list] == [path, path]
