@@ -1,0 +1,94 @@
+"""Starting and stopping the servers that are measured. All listen on loopback."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.sse_load import Server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEERS = Path(__file__).parent / "peers"
+START_SECONDS = 1800  # a peer's first start installs or compiles it
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _running(command: Sequence[object], ready: Callable[[str, int], Server | None]) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "log", "w") as log:
+        environment = {**os.environ, "XDG_DATA_HOME": folder}
+        process = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log, env=environment)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while (server := ready(text := Path(log.name).read_text(), process.pid)) is None:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(f"{command[0]} did not start:\n{text[-3000:]}")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@contextmanager
+def ours(*options: object, prefix: Sequence[object] = ()) -> Iterator[Server]:
+    """This server with its default settings, apart from `options`."""
+
+    def ready(log: str, pid: int) -> Server | None:
+        found = re.search(r"Ready at (\S+)/v1", log)
+        return Server(found[1], MODEL, pid) if found else None
+
+    command = [*prefix, sys.executable, "-m", "openai_frontend", "serve", MODEL, "--port", 0, *options]
+    with _running(command, ready) as server:
+        yield server
+
+
+@contextmanager
+def replay(step_ms: float, *options: object) -> Iterator[Server]:
+    with ours("--engine", "replay", "--replay-step-ms", step_ms, *options) as server:
+        yield server
+
+
+@contextmanager
+def dynamo(work: Path, step_ms: float) -> Iterator[Server]:
+    """Dynamo's Rust frontend over its mock engine, whose CPU is not counted."""
+
+    def ready(log: str, _: int) -> Server | None:
+        found = re.search(r'^\{"pid".*\}$', log, re.MULTILINE)
+        if not found:
+            return None
+        started = json.loads(found[0])
+        return Server(f"http://127.0.0.1:{started['port']}", started["model"], started["pid"])
+
+    with _running([PEERS / "dynamo_frontend.sh", work / "dynamo", 18100, step_ms], ready) as server:
+        yield server
+
+
+@contextmanager
+def llama_server(work: Path, weights: str) -> Iterator[Server]:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def ready(_: str, pid: int) -> Server | None:
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health").close()
+        except OSError:
+            return None
+        return Server(url, MODEL, pid)
+
+    with _running([PEERS / "llama_server.sh", work / "llama", port, weights], ready) as server:
+        yield server
