@@ -18,6 +18,7 @@ from engine.protocol import FinishReason, Step, TokenLogprobs
 from openai_frontend.generation.events import CallEnd, CallStart, Event, Finish, ScoredToken, Text, Update
 from openai_frontend.generation.plan import Plan
 from openai_frontend.generation.stops import StopMatcher
+from openai_frontend.models.conversation import Conversation
 from tool_parsers import OutputParser
 
 
@@ -33,8 +34,9 @@ class Choice:
         self._plan = plan
         self._sampling = request.sampling
         self._text_level = request.prompt_text is not None
-        # An answer is a text of its own, while a completion continues its prompt, leading space and all.
-        context = () if plan.prompt_tail else request.prompt_ids
+        # A new turn is a text of its own, while anything else continues its prompt, leading space and all.
+        new_turn = isinstance(job.input, Conversation) and not job.input.continue_final_message
+        context = () if new_turn else request.prompt_ids
         self._detokenizer = plan.model.tokenizer.detokenizer(context, plan.hidden_ids)
         self._parser = OutputParser(plan.model.syntax, plan.tools, plan.prompt_tail) if plan.parsed else None
         stops = [stop for stop in job.stop if stop]

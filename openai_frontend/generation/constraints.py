@@ -55,7 +55,8 @@ def build_constraint(job: Job, model: GeneratingModel, tools: Sequence[Tool], pr
             prompt_tail,
             [_enforceable(tool, job.param("tools")) if required or tool.strict else tool for tool in tools],
             required=required,
-            parallel=job.tool_choice.parallel,
+            # A model that never learnt to call tools cannot tell when to stop, if calls are all it may write.
+            parallel=job.tool_choice.parallel and (model.syntax.native or not required),
             answer={"type": answer.kind, ANSWER_KEYS[answer.kind]: answer.value} if answer else None,
         )
         constraint = _checked(

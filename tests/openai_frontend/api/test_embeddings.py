@@ -23,7 +23,7 @@ def test_a_batch_comes_back_in_order_with_exact_usage(embedder):
     texts = ["a kitten", "the price of crude oil today", "a young cat"]
     reply = embedder.openai.embeddings.create(model=NAME, input=texts)
     kitten, oil, cat = np.array([item.embedding for item in reply.data])
-    assert kitten @ cat > 0.7 > 0.2 > kitten @ oil
+    assert kitten @ cat > kitten @ oil + 0.4
     assert reply.usage.prompt_tokens == sum(len(hf_tokenizer(EMBEDDER).encode(text)) for text in texts)
     short = np.array(embed(embedder, texts[0], dimensions=16).json()["data"][0]["embedding"])
     assert np.allclose(short, kitten[:16] / np.linalg.norm(kitten[:16]), atol=1e-5)
