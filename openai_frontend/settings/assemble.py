@@ -19,7 +19,7 @@ from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.triton_repository import read_repository
 from openai_frontend.settings.values import build, convert, pairs
 
-RESTRICTED_GROUPS = ("inference", "model-repository", "metrics", "health")
+RESTRICTED_GROUPS = ("inference", "model-repository", "model-management", "metrics", "health")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NOWHERE = Entry(None, "The settings")
 

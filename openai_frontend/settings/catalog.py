@@ -8,7 +8,7 @@ from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.option import Option, option
 
 ENVIRONMENT_PREFIX = "OPENAI_FRONTEND_"
-_SECRETS = ("api_key", "key", "keys", "openai_restricted_api")
+_SECRETS = ("api_key", "key", "keys", "openai_restricted_api", "store_url")
 
 
 @dataclass(frozen=True, kw_only=True)
