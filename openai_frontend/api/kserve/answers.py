@@ -42,7 +42,9 @@ async def read_payload(request: Request, json_length: str | None = None) -> Payl
 
 async def answer_infer(request: Request, model: str, version: str, payload: Payload) -> Response:
     services = services_of(request)
-    body, inference = read_inference(model, version, payload, services.settings)
+    body, inference = await services.pipeline.workers.run(
+        payload.size // PARSING_COST, partial(read_inference, model, version, payload, services.settings)
+    )
     outputs = await _while_connected(request, infer(services, exchange_of(request), inference))
     with blaming_tensors():
         content, json_length = await services.pipeline.workers.run(

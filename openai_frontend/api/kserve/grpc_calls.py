@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from openai_frontend.api.body import PARSING_COST
-from openai_frontend.api.kserve.grpc_messages import parse
+from openai_frontend.api.kserve.grpc_parsing import parse
 from openai_frontend.api.services import Services
 from openai_frontend.errors import ApiError, as_api_error
 from openai_frontend.operations.exchange import Exchange
@@ -60,7 +60,8 @@ class Call:
             operations.end(exchange)
 
     async def parse(self, kind: str, raw: bytes) -> Any:
-        return await self.services.pipeline.workers.run(len(raw) // PARSING_COST, partial(parse, kind, raw))
+        work = partial(parse, kind, raw, self.services.settings.max_json_values)
+        return await self.services.pipeline.workers.run(len(raw) // PARSING_COST, work)
 
     async def finish(self, exchange: Exchange) -> None:
         """Give the call the headers that HTTP would have, as trailers, and the exchange's error if any."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from engine.tensors import MAX_RANK, to_bytes
@@ -21,7 +20,6 @@ from openai_frontend.api.kserve.messages import (
 )
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.limits import check_limit
-from openai_frontend.settings.server import LimitSettings
 
 # Where the values of a tensor stand when they are not sent raw, for the types that some model takes.
 CONTENTS = {
@@ -33,14 +31,7 @@ CONTENTS = {
 }
 
 
-def parse(kind: str, raw: bytes) -> Any:
-    try:
-        return getattr(service_pb2, kind).FromString(raw)
-    except DecodeError:
-        raise InvalidRequest(f"The message is not a valid {kind}.") from None
-
-
-def read_inference(message: Any, size: int, limits: LimitSettings) -> Inference:
+def read_inference(message: Any, size: int) -> Inference:
     check_limit(len(message.id), MAX_ID_LENGTH, "id", "characters")
     for field in ("inputs", "outputs", "parameters"):
         check_limit(len(getattr(message, field)), MAX_NAMES, field, "entries")
@@ -49,18 +40,12 @@ def read_inference(message: Any, size: int, limits: LimitSettings) -> Inference:
     raw = message.raw_input_contents
     if len(raw) > len(message.inputs):
         raise InvalidRequest(f"`raw_input_contents` has {len(raw)} entries for {len(message.inputs)} inputs.")
-    inputs, room = [], limits.max_json_values
+    inputs = []
     for position, tensor in enumerate(message.inputs):
-        if not raw:
-            values = (
-                getattr(tensor.contents, CONTENTS[tensor.datatype]) if tensor.datatype in CONTENTS else ()
-            )
-            check_limit(len(values), room, tensor.name[:100], "values")
-            room -= len(values)
-        elif position >= len(raw) or tensor.contents.ListFields():
+        if raw and (position >= len(raw) or tensor.contents.ListFields()):
             raise refusal(tensor.name, "must be in `raw_input_contents`, and only there, if any input is")
-        shape = tensor.shape[: MAX_RANK + 1]
-        inputs.append(Input(tensor.name, tensor.datatype, shape, raw[position] if raw else list(values)))
+        data = raw[position] if raw else _values(tensor)
+        inputs.append(Input(tensor.name, tensor.datatype, tensor.shape[: MAX_RANK + 1], data))
     parameters = {
         name: getattr(value, choice)
         for name, value in message.parameters.items()
@@ -68,6 +53,10 @@ def read_inference(message: Any, size: int, limits: LimitSettings) -> Inference:
     }
     outputs = [tensor.name for tensor in message.outputs]
     return Inference(message.model_name, message.model_version, inputs, outputs, parameters, size)
+
+
+def _values(tensor: Any) -> list[Any]:
+    return list(getattr(tensor.contents, CONTENTS[tensor.datatype])) if tensor.datatype in CONTENTS else []
 
 
 def write_outputs(response: Any, model: str, request_id: str, outputs: Sequence[Output]) -> None:

@@ -26,6 +26,7 @@ from openai_frontend.operations.access import Access
 from openai_frontend.operations.exchange import Exchange
 
 Method = Callable[[Any, Exchange], Awaitable[Any]]  # from a request message to its response
+NOT_SERVED: tuple[Access, None] = ("other", None)
 
 
 class InferenceService:
@@ -54,8 +55,8 @@ class InferenceService:
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     async def _serve(self, method: Any, _: object, context: Any) -> bytes:
-        call, response = Call(self._services, method.name, context), b""
-        access, answer = self._methods.get(method.name, ("other", None))
+        call = Call(self._services, method.name, context)
+        access, answer = self._methods.get(method.name, NOT_SERVED)
         with call.exchange() as exchange:
             self._services.operations.authenticate(exchange, access)
             if answer is None:
@@ -63,8 +64,8 @@ class InferenceService:
             raw = await _read_one(context)
             # Anybody may ask for health, and the question has no fields, so it is not parsed.
             message = None if access == "health" else await call.parse(method.input_type.name, raw)
-            response = (await answer(message, exchange)).SerializeToString()
-        await call.finish(exchange)
+            response: bytes = (await answer(message, exchange)).SerializeToString()
+        await call.finish(exchange)  # which raises if the request failed
         return response
 
     async def _serve_stream(self, _: object, context: Any) -> None:
@@ -95,7 +96,7 @@ class InferenceService:
         return service_pb2.ModelConfigResponse(config=config)
 
     async def _infer(self, message: Any, exchange: Exchange) -> Any:
-        request = read_inference(message, message.ByteSize(), self._services.settings)
+        request = read_inference(message, message.ByteSize())
         response = service_pb2.ModelInferResponse()
         write_outputs(response, request.model, message.id, await infer(self._services, exchange, request))
         return response

@@ -54,7 +54,7 @@ class InferenceStream:
             services.operations.authenticate(exchange, "inference")
             message = await call.parse("ModelInferRequest", raw)
             model, request_id = message.model_name[:MAX_ID_LENGTH], message.id[:MAX_ID_LENGTH]
-            request = read_inference(message, len(raw), services.settings)
+            request = read_inference(message, len(raw))
             outputs = await infer(services, exchange, request, send)
             if request.parameters.get("triton_enable_empty_final_response"):
                 await send(outputs)

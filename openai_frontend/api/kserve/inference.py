@@ -36,7 +36,8 @@ class TextReply:
 
     def __init__(self, generation: Generation, options: TextOptions, outputs: Sequence[str]) -> None:
         self.generation = generation
-        self.streams = options.streaming or options.stream  # None if the client did not say
+        # None if the client did not say.
+        self.streams = options.streaming if options.stream is None else options.stream
         self._cumulative = bool(options.streaming)  # as in the one backend that has this name for it
         self._outputs = outputs or [
             name for name in TEXT.outputs if name == "text_output" or getattr(options, f"return_{name}")

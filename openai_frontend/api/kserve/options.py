@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -103,6 +103,8 @@ def text_request(
         params=spellings | {"prompt": "text_input"},
         **fields,
     )
+    if job.output_format:
+        job.output_format = replace(job.output_format, param=job.param(job.output_format.param))
     if options.end_id is not None and options.end_id not in model.eos_token_ids:
         _replace_end(job, options.end_id, model)
     return TextRequest(job, options)
