@@ -55,6 +55,10 @@ class ModelSettings:
     )
     max_queued_requests: int = option(1024, "requests that may wait for the engine", "N", minimum=0)
     queue_timeout: float = option(300.0, "the longest wait in that queue", "SECONDS", minimum=0)
+    replicas: int | None = option(None, "with --ray: copies of the model (default: 1)", "N", minimum=1)
+    max_replicas: int | None = option(
+        None, "with --ray: add replicas under load, from --replicas up to this many", "N", minimum=1
+    )
 
     max_batch_size: int | None = option(
         None, "sequences in one step", "N", minimum=1, aliases=("max-num-seqs",)

@@ -1,0 +1,42 @@
+"""Several replicas behind one URL, on Ray Serve. Ray places, scales and restarts them; this is the adapter.
+
+    client ─► ingress: key, body limit, model, affinity ─► Ray's router ─► replica: the ordinary app
+
+Only `application`, `command`, `router` and `runtime` import Ray.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from engine.errors import missing_extra
+from openai_frontend.cluster.plan import check_for_command, check_for_serve_deploy
+from openai_frontend.settings import Settings
+from openai_frontend.settings.command_line import settings_from_mapping
+
+__all__ = ["build_app", "serve_on_ray"]
+
+
+def serve_on_ray(settings: Settings) -> int:
+    """`openai-frontend serve --ray`. Gives the exit status."""
+    check_for_command(settings)
+    if find_spec("ray") is None:
+        raise missing_extra("--ray needs Ray Serve, which", "ray")
+    from openai_frontend.cluster.environment import prepare_environment
+
+    prepare_environment(settings)
+    from openai_frontend.cluster.command import run
+
+    return run(settings)
+
+
+def build_app(config: Mapping[str, Any]) -> Any:
+    """The application builder for `serve deploy` and KubeRay. Its `args` are the content of a config file."""
+    settings = settings_from_mapping({**config, "ray": True}, os.environ)
+    check_for_serve_deploy(settings)
+    from openai_frontend.cluster.application import whole_application
+
+    return whole_application(settings)

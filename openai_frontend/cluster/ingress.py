@@ -1,0 +1,200 @@
+"""The ingress: the ordinary app with no model loaded, and one more layer inside its gateway.
+
+That layer sends on what needs a model. Keys, CORS, the playground, the docs and the errors for unknown
+routes are the ordinary app's own.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+import orjson
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Match
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from openai_frontend.api.body import PARSING_COST, read_body
+from openai_frontend.api.kserve.bodies import LENGTH_HEADER, parse_payload
+from openai_frontend.api.models import Model, ModelList
+from openai_frontend.api.replies import JsonReply
+from openai_frontend.api.responses.ids import RESPONSE_ID
+from openai_frontend.api.sagemaker import JSON_LENGTH, OPENAI_BODIES
+from openai_frontend.api.services import Services, exchange_of
+from openai_frontend.app import create_app
+from openai_frontend.cluster.affinity import affinity_key
+from openai_frontend.cluster.metrics import Merged, labelled
+from openai_frontend.cluster.relay import RETRY_AFTER, Relay
+from openai_frontend.cluster.wire import Call, Replicas
+from openai_frontend.errors import ApiError, Unavailable
+from openai_frontend.generation.pipeline import Pipeline
+from openai_frontend.models.registry import Name, Registry, Slot
+from openai_frontend.operations.access import access_for
+from openai_frontend.operations.metrics import CONTENT_TYPE
+from openai_frontend.operations.operations import Operations
+from openai_frontend.settings import Settings
+from openai_frontend.store import BrokenChain
+
+NO_CACHE = ("/v1/embeddings", "/v1/rerank", "/tokenize", "/detokenize", "/count_tokens", "/input_tokens")
+
+
+class Ingress:
+    def __init__(self, settings: Settings, replicas: Sequence[Replicas], name: str) -> None:
+        """`replicas` is in the order of the settings' models."""
+        registry = Registry(settings)
+        for slot in registry.slots:
+            slot.state = "ready"  # elsewhere; this registry only knows names
+        operations = Operations(settings, registry)
+        self.services = Services(settings, registry, operations, Pipeline(settings, registry, operations))
+        self._name = name
+        self._replicas = dict(zip(registry.slots, replicas, strict=True))
+        self._names = {name.id: name for name in registry.names()}
+        self._descriptions: dict[str, Model] = {}
+        self._relays: set[Relay] = set()
+        self._started = False
+        self.app = create_app(self.services)
+        self.app.user_middleware.append(Middleware(self._around))  # The last is the innermost.
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        try:
+            async with self.app.router.lifespan_context(self.app):
+                yield
+        finally:
+            await self.services.close()
+
+    def end_requests(self) -> None:
+        for relay in self._relays:
+            relay.fail(Unavailable("The server is shutting down.", headers=RETRY_AFTER))
+
+    async def ready(self) -> bool:
+        """Once every initial replica has been up, one of each model is enough."""
+        for slot, replicas in self._replicas.items():
+            if await replicas.running() < (1 if self._started else slot.settings.replicas or 1):
+                return False
+        self._started = True
+        return True
+
+    async def describe(self, name: str) -> Model:
+        if name not in self._descriptions:
+            models = await self._replicas[self._names[name].slot].describe()
+            self._descriptions.update((model.id, model) for model in models)
+        return self._descriptions[name]
+
+    async def metrics(self, _: Request) -> Response:
+        gathered = await asyncio.gather(*(replicas.metrics() for replicas in self._replicas.values()))
+        sources = [labelled(self.services.operations.metrics.render(), self._name)]
+        sources += [source for of_model in gathered for source in of_model]
+        return PlainTextResponse(await asyncio.to_thread(Merged(sources).render), media_type=CONTENT_TYPE)
+
+    def _around(self, app: ASGIApp) -> ASGIApp:
+        async def handle(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http" or not await self._answer(Request(scope, receive), send):
+                await app(scope, receive, send)
+
+        return handle
+
+    async def _answer(self, request: Request, send: Send) -> bool:
+        """False for what the ordinary routes can answer here."""
+        method, path = request.method, exchange_of(request).path.removesuffix("\n")
+        access = access_for(method, path)
+        if not any(route.matches(request.scope)[0] == Match.FULL for route in self.app.routes):
+            return False
+        if access == "health" and path != "/health" and not await self.ready():
+            raise Unavailable("A model's replicas are not up.")
+        if access in ("models", "metrics"):
+            reply = await (self.metrics(request) if access == "metrics" else self._models(request, path))
+            await reply(request.scope, request.receive, send)
+        elif access == "inference" and method == "POST":
+            await self._forward_by_body(request, send)
+        elif access == "inference" and not self.services.settings.store_url:
+            # A stored response, in a file that is on the replicas' machine and may not be on this one.
+            await self._forward(request, send, self.services.registry.slots[0], b"", None)
+        else:
+            return False
+        return True
+
+    async def _models(self, request: Request, path: str) -> Response:
+        if path != "/v1/models":
+            name = self._find(path.removeprefix("/v1/models/"), request)
+            return JsonReply((await self.describe(name.id)).model_dump())
+        names = self.services.registry.names(exchange_of(request).caller.models)
+        return JsonReply(ModelList(data=[await self.describe(name.id) for name in names]).model_dump())
+
+    def _find(self, given: object, request: Request) -> Name:
+        """A request that names no model goes to the first, which serves it or says what is wrong."""
+        registry, allowed = self.services.registry, exchange_of(request).caller.models
+        name = given if isinstance(given, str) else registry.default_name(allowed)
+        if name not in self._names or not self._names[name].permitted_by(allowed):
+            registry.find(name, allowed)  # raises, with the names that the caller may use
+        return self._names[name]
+
+    async def _forward_by_body(self, request: Request, send: Send) -> None:
+        body = await read_body(request)
+        slot, affinity = await self._destination(request, body)
+        await self._forward(request, send, slot, body, affinity)
+
+    async def _destination(self, request: Request, body: bytes) -> tuple[Slot, bytes | None]:
+        exchange, run = exchange_of(request), self.services.pipeline.workers.run
+        size = len(body) // PARSING_COST
+        sagemaker = exchange.path.startswith("/invocations")
+        json_length = _json_length(exchange.headers) if sagemaker else None
+        payload = await run(size, partial(parse_payload, body, json_length, self.services.settings))
+        fields = payload.json if isinstance(payload.json, dict) else {}
+        name = fields.get("model")
+        if sagemaker and not name:
+            name = await self._first_model_for(fields, exchange.caller.models)
+        slot = self._find(name, request).slot
+        if exchange.path.endswith(NO_CACHE):
+            return slot, None
+        first_turn = await self._first_turn(fields, exchange.caller.id)
+        return slot, await run(size, partial(affinity_key, fields, exchange.caller.id, first_turn))
+
+    async def _first_model_for(self, fields: dict[str, Any], allowed: frozenset[str] | None) -> str | None:
+        """A SageMaker body that names no model is for the first that has its task."""
+        tasks = (task for key, (task, _, _) in OPENAI_BODIES.items() if key in fields)
+        if task := next(tasks, "generate" if "text_input" in fields else None):
+            for name in self.services.registry.names(allowed):
+                if (await self.describe(name.id)).task == task:
+                    return name.id
+        return None
+
+    async def _first_turn(self, fields: dict[str, Any], owner: str) -> list[Any]:
+        """A request that continues a stored response does not carry its conversation's start."""
+        previous, store = fields.get("previous_response_id"), self.app.state.store
+        named = isinstance(previous, str) and RESPONSE_ID.fullmatch(previous)
+        if store and named and not fields.get("prompt_cache_key"):
+            with suppress(BrokenChain, ApiError):  # The replica meets the same, and tells the client.
+                if turns := await store.history(owner, previous):
+                    size = len(turns[0]) // PARSING_COST
+                    return list(
+                        await self.services.pipeline.workers.run(size, partial(orjson.loads, turns[0]))
+                    )
+        return []
+
+    async def _forward(
+        self, request: Request, send: Send, slot: Slot, body: bytes, affinity: bytes | None
+    ) -> None:
+        if self.services.pipeline.draining:
+            raise Unavailable("The server is shutting down.", headers={**RETRY_AFTER, "connection": "close"})
+        exchange = exchange_of(request)
+        headers = [header for header in request.scope["headers"] if header[0] != b"x-request-id"]
+        headers.append((b"x-request-id", exchange.request_id.encode()))
+        call = Call(request.method, exchange.path, request.scope["query_string"], headers, body, affinity)
+        relay = Relay(request, self._replicas[slot], slot.settings.queue_timeout)
+        self._relays.add(relay)
+        try:
+            await relay.run(call, send)
+        finally:
+            self._relays.remove(relay)
+
+
+def _json_length(headers: Mapping[str, str]) -> str | None:
+    """Where the JSON ends, in a SageMaker body that goes on with binary tensors."""
+    in_type = JSON_LENGTH.search(headers.get("content-type", ""))
+    return in_type[1] if in_type else headers.get(LENGTH_HEADER)

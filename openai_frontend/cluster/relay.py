@@ -1,0 +1,164 @@
+"""Carries one request to a replica and its response back, and decides what a lost replica means for it."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Send
+
+from openai_frontend.api import kserve, messages
+from openai_frontend.api.errors import openai_error
+from openai_frontend.api.replies import on_disconnect
+from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.api.streaming import frame
+from openai_frontend.cluster.wire import Call, Chunk, Head, ReplicaLost, Replicas
+from openai_frontend.errors import ApiError, InvalidRequest, Unavailable, as_api_error
+
+ATTEMPTS = 3
+EVENT_BYTES = 256  # about one token's event, to apply --max-backlog-tokens to bytes
+OWN_HEADERS = (b"x-request-id", b"request-id")  # The ingress's gateway adds these.
+RETRY_AFTER = {"retry-after": "1"}
+
+
+class Relay:
+    """Ray cannot pause a stream, so one task reads all that comes while another writes to the client."""
+
+    def __init__(self, request: Request, replicas: Replicas, patience: float) -> None:
+        """`patience` is how many seconds the request may wait while its model has no replica."""
+        self._request = request
+        self._exchange = exchange_of(request)
+        self._replicas = replicas
+        self._patience = max(patience, 1.0)
+        self._limit = services_of(request).settings.max_backlog_tokens * EVENT_BYTES
+        self._changed = asyncio.Event()
+        self._head: Head | None = None
+        self._first = self._latest = b""  # chunks
+        self._backlog: list[bytes] = []
+        self._backlog_bytes = 0
+        self._writing = self._complete = False
+        self._failure: Exception | None = None
+
+    async def run(self, call: Call, send: Send) -> None:
+        reader = asyncio.create_task(self._read(call))
+
+        def leave() -> None:
+            self.fail(ClientDisconnect())
+            reader.cancel()
+
+        watcher = on_disconnect(self._request, leave)
+        try:
+            head = await self._wait_for_head()
+            self._exchange.routine = True  # The replica logs, counts and traces it.
+            headers = [header for header in head.headers if header[0] not in OWN_HEADERS]
+            headers.append((b"x-replica", head.replica.encode()))
+            await send({"type": "http.response.start", "status": head.status, "headers": headers})
+            await self._write(send)
+        finally:
+            watcher.cancel()
+            if not self._complete:
+                reader.cancel()
+
+    async def _wait_for_head(self) -> Head:
+        loop = asyncio.get_running_loop()
+        while self._head is None:
+            if self._failure:
+                raise self._failure
+            timer = loop.call_later(self._patience, self._changed.set)
+            try:
+                await self._changed.wait()
+            finally:
+                timer.cancel()
+            self._changed.clear()
+            if not (self._head or self._failure or await self._replicas.running()):
+                raise Unavailable("The model has no replica up. Please retry.", headers=RETRY_AFTER)
+        return self._head
+
+    async def _write(self, send: Send) -> None:
+        while True:
+            self._changed.clear()
+            body, last = b"".join(self._backlog), self._complete
+            self._backlog, self._backlog_bytes = [], 0
+            if isinstance(self._failure, ClientDisconnect):
+                raise self._failure
+            if self._failure and not last:
+                error = self._exchange.error = as_api_error(self._failure)
+                self._exchange.routine = False
+                body, last = body + error_events(self._exchange.path, error, self._first, self._latest), True
+            self._writing = True
+            await send({"type": "http.response.body", "body": body, "more_body": not last})
+            self._writing = False
+            if last:
+                return
+            await self._changed.wait()
+
+    async def _read(self, call: Call) -> None:
+        try:
+            for attempts_left in reversed(range(ATTEMPTS)):
+                try:
+                    failed = await self._attempt(call, may_retry=attempts_left > 0)
+                except ReplicaLost:
+                    if self._head or not attempts_left:
+                        message = "The replica that served this request has stopped. Please retry."
+                        raise Unavailable(message, code="replica_lost", headers=RETRY_AFTER) from None
+                    continue  # The router has struck it off.
+                if failed is None:
+                    return
+                call = replace(call, avoid=call.avoid | {failed})
+        except Exception as failure:
+            self.fail(failure)
+
+    async def _attempt(self, call: Call, may_retry: bool) -> str | None:
+        """Gives the replica's name if its engine is dead and another should be tried."""
+        async with aclosing(self._replicas.call(call)) as chunks:
+            async for chunk in chunks:
+                if chunk.head and chunk.head.engine_dead and may_retry:
+                    return chunk.head.replica
+                self._keep(chunk)
+        if not self._complete:
+            raise ReplicaLost
+        return None
+
+    def _keep(self, chunk: Chunk) -> None:
+        if self._writing and self._backlog_bytes > self._limit:
+            message = "This stream was cut off: its reader fell too far behind."
+            raise InvalidRequest(message, code="reader_too_slow")
+        self._head = self._head or chunk.head
+        self._first = self._first or chunk.body
+        self._latest = chunk.body or self._latest
+        self._backlog.append(chunk.body)
+        self._backlog_bytes += len(chunk.body)
+        self._complete = chunk.last
+        self._changed.set()
+
+    def fail(self, failure: Exception) -> None:
+        self._failure = self._failure or failure
+        self._changed.set()
+
+
+def error_events(path: str, error: ApiError, first: bytes, latest: bytes) -> bytes:
+    """The end of a failed stream in its dialect, given the first and the latest chunk of it."""
+    if path.startswith("/v1/messages"):
+        return frame(messages.error_body(error), "error")
+    if path.startswith("/invocations") and first.startswith(b'data: {"') and "choices" not in _data(first):
+        return frame(kserve.error_body(error))
+    if not path.startswith("/v1/responses"):
+        return frame(openai_error(error))
+    number = _data(latest.rstrip().rpartition(b"\n")[2])["sequence_number"] + 1 if latest else 0
+    flat = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
+    events = frame({**flat, **openai_error(error), "sequence_number": number}, "error")
+    if not first:
+        return events
+    response = _data(first)["response"]
+    response.update(status="failed", store=False, error={"code": "server_error", "message": error.message})
+    failed = {"type": "response.failed", "response": response, "sequence_number": number + 1}
+    return events + frame(failed, "response.failed")
+
+
+def _data(events: bytes) -> Any:
+    """That of the first event."""
+    return orjson.loads(events.partition(b"data: ")[2].partition(b"\n")[0])

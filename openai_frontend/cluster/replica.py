@@ -1,0 +1,146 @@
+"""One replica: the ordinary app for one model, with bytes in and bytes out where its listener would be."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
+
+from prometheus_client.core import Metric
+from starlette.types import Message
+
+from engine.errors import EngineUnavailable
+from openai_frontend.api.models import Model, describe
+from openai_frontend.api.services import Services
+from openai_frontend.app import create_app
+from openai_frontend.cluster.metrics import labelled
+from openai_frontend.cluster.wire import Call, Chunk, Head, ReplicaLost
+
+COALESCE_SECONDS = 0.05  # Ray's cost is by the chunk, so later events wait this long for company.
+MAX_WAITING_BYTES = 256 << 10  # This much goes at once, and the app waits until it has.
+
+
+class Connection:
+    """The app's side of one request."""
+
+    def __init__(self, body: bytes) -> None:
+        self._request: bytes | None = body
+        self.start: Message | None = None
+        self.complete = False
+        self._waiting = bytearray()
+        self._due = asyncio.Event()
+        self._taken = asyncio.Event()
+        self._closed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._began = False  # whether any of the body has gone
+
+    async def receive(self) -> Message:
+        if self._request is None:
+            await self._closed.wait()
+            return {"type": "http.disconnect"}
+        body, self._request = self._request, None
+        return {"type": "http.request", "body": body}
+
+    async def send(self, message: Message) -> None:
+        if self._closed.is_set():
+            return
+        if message["type"] == "http.response.start":
+            self.start = message
+            self._due.set()
+            return
+        self._waiting += message.get("body", b"")
+        self.complete = not message.get("more_body")
+        if self.complete or not self._began:
+            self._due.set()
+        elif len(self._waiting) >= MAX_WAITING_BYTES:
+            self._due.set()
+            self._taken.clear()
+            await self._taken.wait()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(COALESCE_SECONDS, self._due.set)
+
+    async def take(self) -> bytes:
+        await self._due.wait()
+        self._due.clear()
+        self._release()
+        body = bytes(self._waiting)
+        self._waiting.clear()
+        self._began = self._began or bool(body)
+        return body
+
+    def wake(self, _: object) -> None:
+        self._due.set()
+
+    def close(self) -> None:
+        """The app sees this as its client leaving, and so aborts the engine's work."""
+        self._closed.set()
+        self._release()
+
+    def _release(self) -> None:
+        self._taken.set()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+class Replica:
+    def __init__(self, services: Services, name: str) -> None:
+        self._services = services
+        self._name = name
+        self._app = create_app(services)
+        self._stack = AsyncExitStack()
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
+
+    async def open(self) -> None:
+        self._stack.push_async_callback(self._services.close)
+        await self._stack.enter_async_context(self._app.router.lifespan_context(self._app))
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def call(self, call: Call) -> AsyncGenerator[Chunk, None]:
+        scope = {
+            "type": "http",
+            "asgi": {"version": "3.0"},
+            "http_version": "1.1",
+            "method": call.method,
+            "path": call.path,
+            "query_string": call.query,
+            "headers": call.headers,
+        }
+        connection = Connection(call.body)
+        task = asyncio.create_task(self._app(scope, connection.receive, connection.send))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(connection.wake)
+        try:
+            while True:
+                body = await connection.take()
+                if task.done() and not connection.complete:
+                    raise ReplicaLost("The app left its response unfinished.") from task.exception()
+                start, connection.start, last = connection.start, None, connection.complete
+                yield Chunk(self._head(start) if start else None, body, last)
+                if last:
+                    return
+        finally:
+            connection.close()
+
+    def _head(self, start: Message) -> Head:
+        status = start["status"]
+        return Head(status, list(start["headers"]), self._name, status >= 500 and not self._services.alive)
+
+    async def describe(self) -> list[Model]:
+        registry = self._services.registry
+        return [describe(name.id, *registry.find(name.id)) for name in registry.names()]
+
+    async def metrics(self) -> list[Metric]:
+        return labelled(self._services.operations.metrics.render(), self._name)
+
+    # Ray Serve calls these two by name.
+
+    async def check_health(self) -> None:
+        if not self._services.alive:
+            raise EngineUnavailable("The engine has died.")
+
+    async def record_replica_metadata(self) -> dict[str, int]:
+        return {"capacity": self._services.registry.models()[0].admission.capacity}

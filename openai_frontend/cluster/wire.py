@@ -1,0 +1,61 @@
+"""What passes between an ingress and a replica."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from prometheus_client.core import Metric
+
+from openai_frontend.api.models import Model
+
+Headers = list[tuple[bytes, bytes]]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An HTTP request, and what the router needs to place it."""
+
+    method: str
+    path: str
+    query: bytes
+    headers: Headers
+    body: bytes
+    affinity: bytes | None = None
+    avoid: frozenset[str] = frozenset()  # replicas that have failed it
+
+
+class Head(NamedTuple):
+    status: int
+    headers: Headers
+    replica: str
+    engine_dead: bool  # The request failed for that reason, so another replica may do better.
+
+
+class Chunk(NamedTuple):
+    """A part of the response. That of a stream holds whole events."""
+
+    head: Head | None  # in the first
+    body: bytes
+    last: bool
+
+
+class ReplicaLost(Exception):
+    """The replica died, or cannot be reached."""
+
+
+class Replicas(Protocol):
+    """One model's replicas, as an ingress sees them."""
+
+    def call(self, call: Call) -> AsyncGenerator[Chunk, None]:
+        """Closing it early aborts the request. Raises ReplicaLost, or an ApiError."""
+
+    async def describe(self) -> list[Model]:
+        """The model under each of its names."""
+
+    async def metrics(self) -> list[list[Metric]]:
+        """Those of each replica that answers."""
+
+    async def running(self) -> int:
+        """How many are up."""
