@@ -62,7 +62,7 @@ def _block(part: Text | Reasoning | Call, omit_thinking: bool) -> dict[str, Any]
 
 
 def _input(arguments: str) -> Fragment:
-    """Always an object. Of arguments that were cut short, the values that are whole, as the SDKs keep."""
+    """Always an object, read as leniently as the SDKs read the same arguments from a stream."""
     try:
         value = pydantic_core.from_json(arguments, allow_partial=True)
         # Written by pydantic too, because a model can write integers that orjson cannot.
@@ -139,7 +139,7 @@ class MessageWriter(Writer):
     def _write_slowly(self, event: Event) -> bytes:
         """An event that opens or closes a block, or whose text is omitted."""
         if isinstance(event, CallStart):
-            block = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
+            block: dict[str, Any] = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
             return self._open_block(Arguments, block)
         if isinstance(event, CallEnd):
             return self._close_block()

@@ -36,7 +36,7 @@ class InputBlock(ResultBlock):
     input: Any = None
     tool_use_id: str | None = None
     is_error: bool | None = None
-    status: str | None = Field(None, description="`failed` means the same as `is_error`.")
+    status: str | None = Field(default=None, description="`failed` means the same as `is_error`.")
 
 
 class InputMessage(Schema):

@@ -13,8 +13,9 @@ from openai_frontend.api.messages import error_body
 from openai_frontend.errors import Forbidden, RateLimited, TimedOut, TooLarge, Unavailable
 from tests.support.models import hf_tokenizer
 from tests.support.recorded import recorded_requests
-from tests.support.server import NAME, replay, sse_data
+from tests.support.server import NAME, replay, serve, sse_data
 from tests.support.templates import template_path
+from tests.support.vocabularies import llama
 
 KEY = "dummy"
 CONTEXT = 8192
@@ -278,6 +279,17 @@ def test_a_prefilled_turn_is_continued(server, client, tools):
     messages = [user("@prefill"), assistant("The capital is")]
     assert prompt(server, messages).endswith("The capital is")
     assert [block.text for block in both_ways(client, messages, tools=tools).content] == [" Paris."]
+
+
+def test_a_continuation_keeps_the_space_that_sentencepiece_drops_from_a_new_turn(tmp_path):
+    folder = llama(tmp_path, legacy=True)
+    (tmp_path / "script").write_text(json.dumps({"match": "", "output": "true"}))
+    flags = ["--engine", "replay", "--replay-file", tmp_path / "script", "--served-model-name", NAME]
+    flags += ["--chat-template", template_path("qwen2_5"), "--max-model-len", "1024"]
+    with serve(folder, *flags) as other:
+        turns = ([user("a")], [user("a"), assistant("It is")])
+        replies = [other.http.post("/v1/messages", json=request(each)).json() for each in turns]
+    assert [reply["content"][0]["text"] for reply in replies] == ["true", " true"]
 
 
 def test_an_empty_prefill_is_an_ordinary_turn(server):
