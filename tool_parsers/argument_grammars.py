@@ -55,7 +55,9 @@ def arguments_grammar(form: Format, schema: Schema) -> Element:
     if isinstance(body, Keywords):
         return _Literals(schema, "").members(schema, 0, "()")
     if isinstance(body, Envelope) or not body.raw_quote:
-        return json_schema(dict(schema) if schemas.types(schema, schema) else {**schema, "type": "object"})
+        # Whatever else the schema allows, the parser takes only an object for arguments.
+        only_object = schemas.types(schema, schema) == {"object"}
+        return json_schema(dict(schema) if only_object else {**schema, "type": "object"})
     return _Literals(schema, body.raw_quote).members(schema, 0, "{}")
 
 

@@ -8,11 +8,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tool_parsers import schemas
 from tool_parsers.formats import Envelope, Format, Keywords, Object, Pairs, Pieces, Slot, is_marker, literals
 from tool_parsers.literals import KEYWORD, Literal, whole_value
 from tool_parsers.output import Output
 from tool_parsers.pairs import PairsReader
-from tool_parsers.reader import Reader, Waits
+from tool_parsers.reader import Reader, Waits, unusual
 from tool_parsers.tools import Tool
 
 NAME = re.compile(r"""[^\s<>\[\]{}()"'`,;=]*""")
@@ -34,7 +35,7 @@ class CallReader:
         self._reader = reader
         self._output = output
         self.tools = {tool.name: tool for tool in tools}
-        self._odd_names = sorted((name for name in self.tools if not NAME.fullmatch(name)), key=len)[::-1]
+        self._odd_names = unusual(self.tools, NAME)
         self.owed: set[str] = set()  # closing markers that did not come where they should, and still may
 
     def read(self, forms: Sequence[Format]) -> Waits[None]:
@@ -59,13 +60,18 @@ class CallReader:
         self._output.text.write(reader.recorded())
 
     def name(self) -> Waits[str]:
-        return (yield from self._reader.take(*self._odd_names)) + (yield from self._reader.span(NAME))
+        """Read a name, with the `functions.` that some formats put before it."""
+        reader = self._reader
+        name = yield from reader.take(*self._odd_names)
+        if not name and self._odd_names and (name := (yield from reader.take("functions."))):
+            name += yield from reader.take(*self._odd_names)
+        return name + (yield from reader.span(NAME))
 
-    def literal_arguments(self, form: Format) -> Waits[bool]:
+    def literal_arguments(self, form: Format, keys: tuple[str, ...] = ()) -> Waits[bool]:
         """Stream the open call's arguments and end it. Returns whether the model finished them."""
         raw_quote = form.body.raw_quote if isinstance(form.body, Object) else ""
         python = isinstance(form.body, Keywords)
-        literal = Literal(self._reader, self._output.arguments, literals(form.tail), raw_quote, python)
+        literal = Literal(self._reader, self._output.arguments, literals(form.tail), raw_quote, python, keys)
         yield from literal.read()
         self._output.end_call(literal.whole)
         self._output.text.write(literal.leftover)
@@ -139,25 +145,30 @@ class CallReader:
     def _body(self, form: Format, call: _Call) -> Waits[None]:
         reader, output, body = self._reader, self._output, form.body
         tail = literals(form.tail)
+        tool = self.tools.get(call.name)
+        schema = tool.parameters if tool else None
         if isinstance(body, Keywords):
-            if (yield from reader.ahead("(", ")")) or (yield from reader.ahead("(", KEYWORD, "=")):
-                self._start(call)
-                yield from self.literal_arguments(form)
+            keys = unusual(schemas.properties(schema, schema), KEYWORD)
+            for start in ((")",), (KEYWORD, "="), *((key, "=") for key in keys)):
+                if (yield from reader.ahead("(", *start)):
+                    self._start(call)
+                    yield from self.literal_arguments(form, keys)
+                    break
         elif isinstance(body, Pairs) and (yield from reader.sees(literals(body.head)[0], *tail)):
             self._start(call)
-            tool = self.tools.get(call.name)
-            pairs = PairsReader(reader, output, form, body, tool.parameters if tool else None)
+            pairs = PairsReader(reader, output, form, body, schema)
             output.end_call((yield from pairs.read()))
             output.text.write(pairs.leftover)
         elif isinstance(body, Object) and (yield from reader.sees("{")):
             self._start(call)
-            yield from self.literal_arguments(form)
-        elif (closed := (yield from reader.sees(*tail))) or (
-            call.name in self.tools and not (yield from reader.peek())
+            listed = schemas.properties(schema, schema) if body.raw_quote else ()
+            yield from self.literal_arguments(form, unusual(listed, KEYWORD))
+        elif (closed := (yield from reader.sees(*tail or (form.trigger,)))) or (
+            tool and not (yield from reader.peek())
         ):
             self._start(call)
             output.arguments("{}")
-            output.end_call(bool(closed))
+            output.end_call(bool(closed) or not reader.cut_short)
 
     def _envelope(self, form: Format, call: _Call) -> Waits[None]:
         reader, output = self._reader, self._output

@@ -133,8 +133,8 @@ def _escaped(char: str) -> str:
 def _harmony(
     syntax: Syntax, prompt_tail: str, groups: Groups, required: bool, answer: Element | None
 ) -> Element:
-    text = any_text(("<|start|>", "<|channel|>", "<|call|>"))
-    final = answer or any_text(("<|start|>", "<|channel|>"))
+    text = any_text(("<|start|>", "<|channel|>", "<|call|>", "<|return|>"))
+    final = answer or text
     channel = open_channel(prompt_tail)
     if channel == "final" and not required:
         return final

@@ -51,7 +51,10 @@ def whole_value(text: str) -> str | None:
 
 
 class Literal:
-    """Reads one value. `enders` are the markers that may follow it."""
+    """Reads one value. `enders` are the markers that may follow it.
+
+    `keys` are the declared keys of the outermost object that could not otherwise be read without quotes.
+    """
 
     def __init__(
         self,
@@ -60,12 +63,14 @@ class Literal:
         enders: tuple[str, ...] = (),
         raw_quote: str = "",
         python: bool = False,
+        keys: tuple[str, ...] = (),
     ) -> None:
         self._reader = reader
         self._write = write
         self._enders = enders
         self._raw_quote = raw_quote
         self._python = python
+        self._keys = tuple(key + ("=" if python else ":") for key in keys)
         self._quotes = ('"""', "'''", '"', "'") if python else ('"', "'", *filter(None, [raw_quote]))
         self._open: list[tuple[str, str]] = []  # each bracket's closer, as it is read and as it is written
         self._pending = ""  # a comma and a key, which are written only once their value begins
@@ -122,7 +127,9 @@ class Literal:
 
     def _key(self, keyword: bool) -> Waits[bool]:
         reader = self._reader
-        if quote := (yield from reader.take(*self._quotes)):
+        if len(self._open) == 1 and self._keys and (declared := (yield from reader.sees(*self._keys))):
+            key = quoted(reader.advance(len(declared) - 1))
+        elif quote := (yield from reader.take(*self._quotes)):
             parts: list[str] = []
             yield from self._characters(quote, parts.append)
             key = f'"{"".join(parts)}"'
@@ -150,6 +157,8 @@ class Literal:
             self._push(reader.advance(1), "{" if opener == "{" else "[")
             return True
         word = yield from reader.span(_WORD)
+        if self._python and word in ("r", "R") and (quote := (yield from reader.take(*self._quotes))):
+            return (yield from self._string(quote, raw=True))
         value = scalar(word)
         if value is None and (not word or len(word) == MAX_WORD or reader.cut_here):
             self._pending += word
@@ -158,12 +167,12 @@ class Literal:
         self._emit(value or quoted(word))
         return True
 
-    def _string(self, quote: str) -> Waits[bool]:
+    def _string(self, quote: str, raw: bool = False) -> Waits[bool]:
         """A quote ends the string only where the value can end; the model forgot to escape any other."""
         reader = self._reader
         self._emit('"')
         followers = (",", "}", "]", *(")" for closer, _ in self._open[-1:] if closer == ")"), *self._enders)
-        while (yield from self._characters(quote, self._write)):
+        while (yield from self._characters(quote, self._write, raw)):
             space = yield from reader.space()
             char = yield from reader.peek()
             if not char or (space and char == '"') or (yield from reader.sees(*followers)):
@@ -174,7 +183,7 @@ class Literal:
         self._write('"')
         return False
 
-    def _characters(self, quote: str, write: Sink) -> Waits[bool]:
+    def _characters(self, quote: str, write: Sink, raw: bool = False) -> Waits[bool]:
         """Write a string's text, and read the quote after it. False if the output ends first."""
         reader = self._reader
         stops = (quote,) if quote == self._raw_quote else (quote, "\\")
@@ -186,7 +195,10 @@ class Literal:
             reader.advance(len(stop))
             if stop == quote:
                 return True
-            write((yield from self._escape(python=self._python or quote == "'")))
+            if raw:  # A backslash stays, but still keeps the next character from ending the string.
+                plain(stop + (yield from reader.take("\\", quote[0])))
+            else:
+                write((yield from self._escape(python=self._python or quote == "'")))
         return False
 
     def _escape(self, python: bool) -> Waits[str]:

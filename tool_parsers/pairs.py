@@ -12,7 +12,7 @@ from tool_parsers import schemas
 from tool_parsers.formats import Format, Pairs, Slot, literals
 from tool_parsers.literals import Literal, scalar, whole_value
 from tool_parsers.output import Output
-from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits
+from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits, unusual
 
 _ANY = frozenset(schemas.TYPES)
 _KEY = re.compile(r'[^<>"\n]*')
@@ -80,6 +80,7 @@ class PairsReader:
         self._pairs = pairs
         self._schema = schema
         self._listed = schemas.properties(schema, schema)
+        self._odd_keys = unusual(self._listed, _KEY)
         self._given: set[str] = set()
         self._opener = literals(pairs.head)[0]
         self._tail = literals(form.tail)
@@ -109,7 +110,8 @@ class PairsReader:
         if slots is None:
             self.leftover += "" if reader.cut_here else text
             return False
-        key = slots[Slot.KEY].strip()
+        key = slots[Slot.KEY]
+        key = key if key in self._listed else key.strip()
         self._output.arguments(f"{', ' if self._given else ''}{quoted(key)}: ")
         self._given.add(key)
         if Slot.IS_STRING in slots:
@@ -128,7 +130,7 @@ class PairsReader:
                 slots[piece] = (yield from reader.take(*_FLAGS)).lower()
                 reader.drop_cut(*_FLAGS)
             elif isinstance(piece, Slot):
-                slots[piece] = yield from reader.span(_KEY)
+                slots[piece] = (yield from reader.take(*self._odd_keys)) + (yield from reader.span(_KEY))
             elif piece.strip():
                 yield from reader.space()
                 if not (yield from reader.take(piece)):

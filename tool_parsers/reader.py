@@ -7,7 +7,7 @@ ever put back, and looking ahead is bounded, so the work is linear.
 
 import re
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import lru_cache
 from typing import TypeVar
 
@@ -25,6 +25,12 @@ MAX_GAP = 64  # whitespace that looking ahead sees past
 def _searches(markers: tuple[str, ...]) -> Search:
     """Finds a character that may begin a marker, or a surrogate, which must not take the fast path."""
     return re.compile(f"[{re.escape(''.join(marker[0] for marker in markers))}\ud800-\udfff]").search
+
+
+def unusual(words: Iterable[str], usual: re.Pattern[str]) -> tuple[str, ...]:
+    """The declared words that reading a `usual` run would cut short, longest first, to be matched as text."""
+    found = (word for word in words if len(word) <= MAX_WORD and not usual.fullmatch(word))
+    return tuple(sorted(found, key=len, reverse=True))
 
 
 class Reader:

@@ -23,6 +23,15 @@ MAX_KEYS = 1_000  # in one object, which llguidance compiles in quadratic time
 MAX_TOTALS = {"properties": 5_000, "required": 5_000, "allOf": 100, "patternProperties": 100, "format": 500}
 MAX_PATTERNS = 12  # that apply to one value, which llguidance intersects in exponential time
 
+TYPE_SYNONYMS = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+
 SHAPE = frozenset(
     {"type", "enum", "const", "required", "properties", "additionalProperties", "$ref", "anyOf", "allOf"}
     | {"items", "prefixItems", "additionalItems"}
@@ -85,7 +94,7 @@ class _Rewriter:
         if not isinstance(schema, dict):
             raise RequestRejected(f"The JSON schema is not valid: {path[-100:]} must be a schema object.")
         result = {}
-        for keyword, value in schema.items():
+        for keyword, value in (_tidied(schema) if self._relaxed else schema).items():
             if keyword == "oneOf" and self._relaxed:
                 keyword = "anyOf"
             self._count(keyword, value)
@@ -159,6 +168,16 @@ class _Rewriter:
             name = self._names[reference] = f"d{len(self._names)}"
             self._definitions[name] = self._schema(_follow(self._root, reference), reference, depth)
         return f"#/$defs/{self._names[reference]}"
+
+
+def _tidied(schema: Schema) -> Schema:
+    """Without the slips of generators: Go's null and PHP's `[]` for nothing, and other languages' types."""
+    tidy = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
+    if tidy.get("properties") == []:
+        tidy["properties"] = {}
+    if isinstance(name := tidy.get("type"), str):
+        tidy["type"] = TYPE_SYNONYMS.get(name.lower(), name.lower())
+    return tidy
 
 
 def _follow(target: Any, reference: str) -> object:

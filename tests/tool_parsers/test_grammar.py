@@ -203,3 +203,21 @@ def test_combined_schemas_keep_their_meaning(label):
         write_calls(syntax.form, [("f", {"point": {"x": 1, "y": 2}, "anything": "a", "size": "S"})])
     )
     assert not accepts(write_calls(syntax.form, [("f", {"size": None})]))
+
+
+@pytest.mark.parametrize("marker", ["<|return|>", "<|call|>"])
+def test_harmony_text_cannot_hold_an_end_of_turn(marker):
+    syntax = syntax_for("harmony")
+    accepts = acceptor(syntax)
+    for inside, allowed in (("", True), (marker, False)):
+        assert accepts(answered(syntax, f"a{inside}b")) == allowed
+        for channel in ("analysis", "commentary"):
+            before = f"<|channel|>{channel}<|message|>a{inside}b<|end|><|start|>assistant"
+            assert accepts(before + answered(syntax, "c")) == allowed
+
+
+@pytest.mark.parametrize("kind", ["string", ["object", "null"]])
+def test_forced_arguments_are_an_object_whatever_the_schema_allows(kind):
+    accepts = acceptor(syntax_for("hermes"), [Tool("f", parameters={"type": kind})], required=True)
+    for arguments, allowed in (("{}", True), ('"x"', False), ("null", False)):
+        assert accepts(f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>') == allowed

@@ -1,5 +1,6 @@
 """The choices that docs/tool-calls.md promises, one example of each."""
 
+import ast
 import random
 
 import pytest
@@ -223,3 +224,35 @@ def test_only_plain_text_needs_no_parser():
     assert needs_parser(syntax_for("hermes"), TOOLS)
     assert needs_parser(syntax_for("hermes", "think"), [])
     assert needs_parser(syntax_for("harmony", "none"), [])
+
+
+@pytest.mark.parametrize("odd", ["a b", "ns:key", "items[]", "a=b", "a>b", 'a"b', "a(b)"])
+@pytest.mark.parametrize("label", WRITTEN)
+def test_declared_names_and_keys_may_hold_a_formats_punctuation(label, odd):
+    syntax = syntax_for(label)
+    tools = [Tool(odd, parameters={"properties": {odd: {"type": "string"}, "a": {"type": "integer"}}})]
+    for arguments in ({odd: "7", "a": 1}, {"a": 1, odd: "7"}):
+        text = write_calls(syntax.form, [(odd, arguments)])
+        parsed = parse_every_way(syntax, tools, "", text, random.Random(0))
+        assert (parsed.content, parsed.calls, parsed.complete) == ("", [(odd, arguments)], True)
+
+
+@pytest.mark.parametrize("literal", [r'r"\d+\n"', r"R'a\'b\\'", r'r"""\"x" \t"""'])
+def test_a_raw_python_string_keeps_its_backslashes(literal):
+    parsed = run("pythonic", f"[f(s={literal}, n=1)]")
+    assert (parsed.content, parsed.calls) == ("", [("f", {"s": ast.literal_eval(literal), "n": 1})])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("glm45", "<tool_call>g", 1),
+        ("qwen3_coder", "<tool_call>\n<function=g>\n", 1),
+        ("minimax_m2", '<minimax:tool_call>\n<invoke name="g">', 1),
+        ("mistral", "[TOOL_CALLS]g[ARGS][TOOL_CALLS]g[ARGS]", 2),
+    ],
+)
+def test_a_call_with_neither_arguments_nor_closing_marker_is_whole_unless_cut(name, text, count):
+    parsed = run(name, text)
+    assert (parsed.content, parsed.calls, parsed.complete) == ("", [("g", {})] * count, True)
+    assert not run(name, text, cut_short=True).complete

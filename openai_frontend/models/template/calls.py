@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from partial_json_parser import ensure_json
+
 from openai_frontend.models.conversation import Message, ToolCall
 from openai_frontend.models.template.habits import Habits, Turn
 from openai_frontend.models.template.quoting import Quoter
@@ -15,6 +17,7 @@ STANDS_IN = "stands_in"  # the key that marks a user's turn which is really a to
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 _DEEPEST = 64  # levels of nesting; templates walk arguments by recursion
+_MOST_COPIED = 100_000_000  # characters; partial-json-parser copies the rest of the text for each member
 
 
 class CallWriter:
@@ -117,7 +120,7 @@ def _as_object(arguments: str) -> dict[str, Any]:
     if not arguments.strip():
         return {}
     try:
-        value = json.loads(arguments)
+        value = _read(arguments)
         if isinstance(value, str) and value.lstrip().startswith("{"):  # encoded twice
             value = json.loads(value)
         if arguments.count("[") + arguments.count("{") > _DEEPEST and _depth(value) > _DEEPEST:
@@ -127,6 +130,22 @@ def _as_object(arguments: str) -> dict[str, Any]:
     if value is None:
         return {}
     return value if isinstance(value, dict) else {"arguments": value}
+
+
+def _read(arguments: str) -> Any:
+    """JSON, or an object that was cut short: what a client keeps of a stream that it left in mid-call."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        text = arguments.strip()
+        members = text.count(",") + text.count("{") + text.count("[")
+        if not text.startswith("{") or members * len(text) > _MOST_COPIED:
+            raise
+    closed = ensure_json(text, use_fast_fix=False)  # The "fast" way is quadratic in escaped quotes.
+    value = json.loads(closed)
+    if not value or text.startswith(closed):
+        raise ValueError("closing the object would lose text that was not cut")
+    return value
 
 
 def _depth(value: Any) -> int:

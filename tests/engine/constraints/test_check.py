@@ -135,3 +135,22 @@ def test_every_schema_that_real_clients_send_is_accepted(shared):
     assert {"parameters", "input_schema", "schema"} == {key for key, _ in found}
     for key, value in found:
         check_constraint(schema(value if key == "schema" else relax_schema(value)))
+
+
+def test_a_tools_schema_may_have_the_slips_of_generators():
+    properties = {
+        "a": {"type": "STRING", "enum": None},
+        "b": {"type": "list", "items": None},
+        "c": {"type": "dict", "properties": []},
+        "d": {"const": None},
+    }
+    relaxed = relax_schema({"type": "object", "properties": properties, "required": None})
+    assert relaxed == {
+        "type": "object",
+        "properties": {
+            "a": {"type": "string"},
+            "b": {"type": "array"},
+            "c": {"type": "object", "properties": {}},
+            "d": {"const": None},
+        },
+    }
