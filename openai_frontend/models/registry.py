@@ -140,7 +140,9 @@ class Registry:
             try:
                 while slot.model.users and clock() < deadline:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
-                await slot.model.engine.close()
+                # Out of sight first: to a health check, an engine that is closing looks dead.
+                model, slot.model = slot.model, None
+                await model.engine.close()
             finally:
                 slot.model, slot.state = None, "unloaded"
             logger.info("Unloaded %s", name)
