@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from partial_json_parser import ensure_json
+from partial_json_parser import ensure_json  # type: ignore[import-untyped]
 
 from openai_frontend.models.conversation import Message, ToolCall
 from openai_frontend.models.template.habits import Habits, Turn

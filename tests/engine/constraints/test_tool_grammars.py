@@ -138,7 +138,7 @@ def test_the_grammar_accepts_what_the_format_writes(vocabulary, name, form, mode
 @every_case
 def test_a_random_walk_ends_and_parses_into_valid_calls(vocabulary, name, form, mode, reasoning):
     case, model = Case(name, form, mode, reasoning), WRITERS[vocabulary]()
-    markers = [marker for marker in case.syntax.markers if marker != "<|return|>"]  # which is an eos token
+    markers = list(case.syntax.markers)
     phrases = [*markers, '"', "'", "]", case.calling(CALLS[:1])[: len(case.thought) + 24]]
     for seed in range(1 if vocabulary == "special" else 2):
         text = model.walk(case.constraint, [seed, len(mode), *name.encode()], phrases)
