@@ -49,7 +49,7 @@ def run(settings: Settings) -> int:
             placements = cluster_placements(settings)
             if not settings.ray_address:
                 _check_gpus(placements)
-            with _deployed(placements, prefix) as handles:
+            with _deployed(placements, prefix, bool(settings.ray_address)) as handles:
                 uvloop.run(Command(settings, sockets, handles).run())
     except SystemExit as stop:  # Ray's handler, for a SIGTERM before ours is set or after it is gone
         if stop.code != signal.SIGTERM:
@@ -68,8 +68,9 @@ def _check_gpus(placements: Sequence[Placement]) -> None:
 
 
 @contextmanager
-def _deployed(placements: Sequence[Placement], prefix: str) -> Iterator[list[Any]]:
+def _deployed(placements: Sequence[Placement], prefix: str, joined: bool) -> Iterator[list[Any]]:
     """An application for each model, with no route: Ray's proxies must not offer a way round the ingress."""
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     was_running = any(actor["name"] == "SERVE_CONTROLLER_ACTOR" for actor in ray.util.list_named_actors(True))
     if not was_running:
         serve.start(proxy_location="Disabled", logging_config=QUIET)
@@ -79,7 +80,7 @@ def _deployed(placements: Sequence[Placement], prefix: str) -> Iterator[list[Any
     finally:
         for target in targets:
             serve.delete(target.name)
-        if not was_running and not serve.status().applications:
+        if joined and not was_running and not serve.status().applications:
             serve.shutdown()
 
 

@@ -22,6 +22,7 @@ def prepare_environment(settings: Settings) -> None:
     if not settings.ray_address:
         os.environ.update(LOOPBACK)
         defaults["RAY_AUTH_MODE"] = "token"  # or any user of this machine could run code as ours
+        defaults["RAY_worker_niceness"] = "0"  # Ray would run replicas at a low priority.
         # Ray would give each replica one thread.
         replicas = sum(model.replicas or 1 for model in settings.models if has_weights(model))
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -167,14 +167,13 @@ class Ingress:
     async def _first_turn(self, fields: dict[str, Any], owner: str) -> list[Any]:
         """A request that continues a stored response does not carry its conversation's start."""
         previous, store = fields.get("previous_response_id"), self.app.state.store
+        workers = self.services.pipeline.workers
         named = isinstance(previous, str) and RESPONSE_ID.fullmatch(previous)
         if store and named and not fields.get("prompt_cache_key"):
             with suppress(BrokenChain, ApiError):  # The replica meets the same, and tells the client.
                 if turns := await store.history(owner, previous):
-                    size = len(turns[0]) // PARSING_COST
-                    return list(
-                        await self.services.pipeline.workers.run(size, partial(orjson.loads, turns[0]))
-                    )
+                    parse = partial(orjson.loads, turns[0])
+                    return list(await workers.run(len(turns[0]) // PARSING_COST, parse))
         return []
 
     async def _forward(

@@ -87,9 +87,7 @@ def warn_of_what_is_not_shared(settings: Settings, one_machine: bool) -> None:
         return
     several = sum(model.max_replicas or model.replicas or 1 for model in settings.models) > 1
     if several and any(key.requests_per_minute or key.tokens_per_minute for key in settings.keys):
-        logger.warning(
-            "With no --store-url, each replica counts rate limits alone, so a key gets a multiple."
-        )
+        logger.warning("With no --store-url, each replica gives a key its whole rate limit.")
     if several and not one_machine and not settings.disable_store:
         logger.warning(
             "With no --store-url, each machine keeps its own stored responses, so previous_response_id "

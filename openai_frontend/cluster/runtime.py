@@ -1,7 +1,7 @@
 """Starting Ray on this machine, or joining a cluster, and leaving nothing behind.
 
 Two things that keep a local Ray to itself have no setting, so they reach into Ray's private modules.
-The slow tests watch every socket, and so fail if a release moves either.
+Both raise an error, rather than pass in silence, if a release moves what they need.
 """
 
 from __future__ import annotations

@@ -1,0 +1,196 @@
+"""What Ray adds and what it costs: `python -m benchmarks.cluster`. It takes a few minutes.
+
+Starts a local Ray twice, once with our router and once with Ray's own, and then a plain server. Every
+engine is the replay engine. docs/ray.md has the method.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CAPACITY = 8
+STEP_MS = 20
+FIXED = {"max_batch_size": CAPACITY, "replay_step_ms": STEP_MS}
+MODELS: dict[str, dict[str, Any]] = {"one": FIXED, "four": {**FIXED, "replicas": 4}}
+MODELS["open"] = {"replay_step_ms": STEP_MS}
+MIN_SCALING, MIN_AFFINITY = 3.5, 0.9
+# The fleet of the estimate: for each of 1,000 GPUs, and the share of a core that an ingress may use.
+GPUS, TOKENS_PER_SECOND, TOKENS_PER_REPLY, HEADROOM = 1000, 2500, 250, 0.7
+
+OURS = "from openai_frontend.cli import main; main()"
+RAYS = f"""
+import sys, os
+from openai_frontend.cluster.environment import prepare_environment
+from openai_frontend.settings.command_line import parse_settings
+prepare_environment(parse_settings(sys.argv[2:], os.environ))
+from ray.serve.config import RequestRouterConfig
+from openai_frontend.cluster import application
+application.ROUTER = RequestRouterConfig().request_router_class
+{OURS}
+"""
+
+
+@dataclass
+class Server:
+    url: str
+    process: psutil.Process
+
+    def cpu(self) -> tuple[float, float]:
+        """Seconds used by the command's own process, which is the ingress, and by all of its processes."""
+        seconds = []
+        for process in [self.process, *self.process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                seconds.append(sum(process.cpu_times()[:4]))
+        return sum(self.process.cpu_times()[:2]), sum(seconds)
+
+
+@contextmanager
+def start(model: str, names: list[str], ray: bool, program: str = OURS) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        config, log = Path(folder, "config.yaml"), Path(folder, "log")
+        models = [{"model": model, "name": name, "engine": "replay", **MODELS[name]} for name in names]
+        config.write_text(json.dumps({"models": models, "ray": ray, "port": 0, "disable_store": True}))
+        env = {**os.environ, "RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+        with log.open("w") as output:
+            command = [sys.executable, "-c", program, "serve", "--config", str(config)]
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+        try:
+            deadline = time.monotonic() + 600
+            while not (ready := re.search(r"Ready at (\S+)", log.read_text())):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(f"The server did not start:\n{log.read_text()}")
+                time.sleep(0.2)
+            yield Server(ready[1], psutil.Process(process.pid))
+        finally:
+            process.terminate()
+            process.wait()
+
+
+class Load:
+    def __init__(self, server: Server, session: aiohttp.ClientSession) -> None:
+        self._server = server
+        self._session = session
+        self._numbers = count()
+
+    def opening(self, words: int = 8) -> list[dict[str, str]]:
+        question = f"Question {next(self._numbers)}:" + " word" * words
+        return [{"role": "system", "content": "You are helpful."}, {"role": "user", "content": question}]
+
+    async def ask(self, model: str, messages: list[Any], tokens: int, stream: bool = True) -> str:
+        """Gives the replica that answered, having checked that it sent every token."""
+        body = {"model": model, "messages": messages, "max_tokens": tokens, "stream": stream}
+        if stream:
+            body["stream_options"] = {"include_usage": True}
+        async with self._session.post(f"{self._server.url}/chat/completions", json=body) as response:
+            content = await response.read()
+        if not re.search(rb'"completion_tokens":%d\b' % tokens, content[-1000:]):
+            raise RuntimeError(f"A request failed: {content[-500:]!r}")
+        return response.headers.get("x-replica", "")
+
+    async def clients(self, number: int, times: int, work: Callable[[], Awaitable[object]]) -> None:
+        async def client() -> None:
+            for _ in range(times):
+                await work()
+
+        await asyncio.gather(*(client() for _ in range(number)))
+
+    async def throughput(self, model: str, replicas: int) -> float:
+        """Tokens a second from a cold start to the last reply, with two clients for each place."""
+        clients, tokens = 2 * CAPACITY * replicas, 100
+        await self.clients(clients, 1, lambda: self.ask(model, self.opening(), 1))
+        waiting, began = iter(range(8 * clients)), time.monotonic()
+
+        async def work() -> None:
+            for _ in waiting:
+                await self.ask(model, self.opening(), tokens)
+
+        await self.clients(clients, 1, work)
+        return 8 * clients * tokens / (time.monotonic() - began)
+
+    async def affinity(self) -> float:
+        """The share of follow-up turns that reach the last turn's replica, with half of all places in use."""
+        same: list[bool] = []
+
+        async def conversation() -> None:
+            messages, replicas = self.opening(), []
+            for _ in range(5):
+                replicas.append(await self.ask("four", messages, 20))
+                messages += [{"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]
+            same.extend(last == this for last, this in pairwise(replicas))
+
+        await self.clients(2 * CAPACITY, 8, conversation)
+        return sum(same) / len(same)
+
+    async def costs(self) -> tuple[list[float], list[float]]:
+        """CPU seconds for a request, and for a streamed token: each in the ingress, and in all."""
+        await self.clients(16, 4, lambda: self.ask("open", self.opening(470), 1))
+        idle, seconds = await self._used(asyncio.sleep(5))
+
+        async def net(load: Awaitable[None], units: int) -> list[float]:
+            used, took = await self._used(load)
+            return [(busy - rest * took / seconds) / units for busy, rest in zip(used, idle, strict=True)]
+
+        request = await net(self.clients(16, 64, lambda: self.ask("open", self.opening(470), 1)), 16 * 64)
+        stream = await net(self.clients(32, 1, lambda: self.ask("open", self.opening(470), 751)), 32)
+        return request, [(whole - first) / 750 for whole, first in zip(stream, request, strict=True)]
+
+    async def _used(self, load: Awaitable[None]) -> tuple[list[float], float]:
+        before, began = self._server.cpu(), time.monotonic()
+        await load
+        used = [now - then for now, then in zip(self._server.cpu(), before, strict=True)]
+        return used, time.monotonic() - began
+
+
+def measure(server: Server, scenario: Callable[[Load], Awaitable[Any]]) -> Any:
+    async def run() -> Any:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            return await scenario(Load(server, session))
+
+    return asyncio.run(run())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="where the tokenizer and the template come from")
+    model = parser.parse_args().model
+    with start(model, list(MODELS), ray=True) as server:
+        one = measure(server, lambda load: load.throughput("one", 1))
+        four = measure(server, lambda load: load.throughput("four", 4))
+        print(
+            f"tokens/s: one replica {one:.0f}, four {four:.0f}: {four / one:.2f} times (target {MIN_SCALING})"
+        )
+        ours = measure(server, Load.affinity)
+        print(f"follow-up turns on the same replica: {ours:.1%} (target {MIN_AFFINITY:.0%})")
+        request, token = measure(server, Load.costs)
+    with start(model, ["four"], ray=True, program=RAYS) as server:
+        print(f"  with Ray's default router: {measure(server, Load.affinity):.1%}")
+    with start(model, ["open"], ray=False) as server:
+        plain_request, plain_token = measure(server, Load.costs)
+    for unit, on_ray, plain in (("request", request, plain_request), ("token", token, plain_token)):
+        print(
+            f"CPU per {unit}: plain {plain[1] * 1e6:.0f} us, on Ray {on_ray[1] * 1e6:.0f} us, "
+            f"of which the ingress {on_ray[0] * 1e6:.0f} us"
+        )
+    cores = GPUS * TOKENS_PER_SECOND * (request[0] / TOKENS_PER_REPLY + token[0]) / HEADROOM
+    print(f"estimate of ingress cores for {GPUS} GPUs: {cores:.0f}")
+    return int(four / one < MIN_SCALING or ours < MIN_AFFINITY)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

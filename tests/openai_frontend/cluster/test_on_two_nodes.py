@@ -1,0 +1,265 @@
+"""A fleet on a real Ray cluster: routing, sharing, the loss of a replica, and `serve run`."""
+
+import ipaddress
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.models import SMOL, model_folder
+from tests.support.server import NAME, ROOT, Clients, spawn, sse_data, wait_until
+from tests.support.spec import check_spec
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+CAPACITY = 6
+SCRIPT = [{"match": "@recall", "output": "I recall."}]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def replayed(**options):
+    return {"model": model_folder(SMOL, weights=False), "name": NAME, "engine": "replay", **options}
+
+
+@pytest.fixture(scope="module")
+def fleet(nodes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    (folder / "script.jsonl").write_text("\n".join(map(json.dumps, SCRIPT)))
+    pace = {"replay_file": "script.jsonl", "replay_step_ms": 20, "max_model_len": 100_000}
+    config = {
+        "models": [
+            replayed(replicas=2, max_batch_size=CAPACITY, **pace),
+            {"model": model_folder(SMOL), "name": "smol", "dtype": "float32", "max_model_len": 256},
+        ],
+        "keys": [
+            {"name": "all", "key": "none"},
+            {"name": "narrow", "key": "narrow", "models": ["smol"]},
+            {"name": "rated", "key": "rated", "requests_per_minute": 1},
+        ],
+        "store_url": nodes.store_url,
+        "metrics_port": 0,
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    with spawn("--config", folder / "config.yaml", "--ray-address", nodes.address, env=nodes.env) as spawned:
+        spawned.clients.http.headers["authorization"] = "Bearer none"
+        yield spawned
+
+
+def running(server):
+    """Sequences in each replica's engine."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [
+        s for family in families if family.name == "trtllm_num_requests_running" for s in family.samples
+    ]
+    return {s.labels["replica"]: s.value for s in samples if s.labels["model_name"] == NAME}
+
+
+def key_for(server, replica):
+    keys = (f"key {number}" for number in range(100))
+    return next(
+        k for k in keys if server.chat(max_tokens=1, prompt_cache_key=k).headers["x-replica"] == replica
+    )
+
+
+def process_of(fleet, nodes, replica):
+    """Ray's prefix on a replica's log line has its process id."""
+    reply = fleet.clients.chat(max_tokens=1, prompt_cache_key=key_for(fleet.clients, replica))
+    found = wait_until(
+        lambda: re.search(rf"pid=(\d+).*request_id={reply.headers['x-request-id']}", fleet.log)
+    )
+    return next(child for child in nodes.process.children(recursive=True) if child.pid == int(found[1]))
+
+
+def endless(server, path="/v1/chat/completions", **fields):
+    body = {"model": NAME, "messages": [user("hi")], "stream": True, **fields}
+    return server.http.stream("POST", path, json=body)
+
+
+def test_ready_means_that_the_replicas_are_up_on_both_nodes(fleet, nodes):
+    replicas = running(fleet.clients)
+    assert len(replicas) == 2
+    assert fleet.clients.http.get("/health/ready").status_code == 200
+    assert len({process_of(fleet, nodes, replica).ppid() for replica in replicas}) == 2
+
+
+def test_the_real_model_answers(fleet):
+    question = [user("What is the capital of France?")]
+    create = fleet.clients.openai.chat.completions.create
+    chunks = create(model="smol", messages=question, temperature=0, max_tokens=10, stream=True)
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+
+def test_each_key_sees_its_own_models(fleet):
+    http, narrow = fleet.clients.http, {"authorization": "Bearer narrow"}
+    models = http.get("/v1/models").json()["data"]
+    assert [(model["id"], model["engine"]) for model in models] == [(NAME, "replay"), ("smol", "embedded")]
+    assert http.get("/v1/models", headers=narrow).json()["data"] == models[1:]
+    assert http.get(f"/v1/models/{NAME}").json() == models[0]
+    assert http.post("/tokenize", json={"prompt": "hi"}, headers=narrow).json()["max_model_len"] == 256
+    assert http.post("/tokenize", json={"prompt": "hi", "model": NAME}, headers=narrow).status_code == 404
+
+
+def test_the_metrics_port_needs_no_key(fleet):
+    with closing(Clients(re.search(r"metrics: (\S+)", fleet.log)[1])) as scraper:
+        assert running(scraper).keys() == running(fleet.clients).keys()
+
+
+def test_conversations_spread_out_and_each_stays_where_it_began(fleet):
+    server, homes = fleet.clients, set()
+    for number in range(24):
+        messages = [{"role": "system", "content": "Shared."}, user(f"Question {number}")]
+        later = [*messages, {"role": "assistant", "content": "So."}, user("And?")]
+        first, second = (
+            server.chat(messages=m, max_tokens=1).headers["x-replica"] for m in (messages, later)
+        )
+        assert first == second
+        homes.add(first)
+    assert len(homes) == 2
+
+
+def test_a_chain_of_stored_responses_stays_where_it_began(fleet):
+    for number in range(8):
+        body, replicas = {"model": NAME, "input": f"@recall {number}"}, set()
+        for turn in range(3):
+            reply = fleet.clients.http.post("/v1/responses", json=body)
+            replicas.add(reply.headers["x-replica"])
+            body = {"model": NAME, "input": f"Turn {turn}", "previous_response_id": reply.json()["id"]}
+        assert len(replicas) == 1
+
+
+def test_a_full_replica_spills_over_and_clients_that_leave_free_the_engines(fleet):
+    server = fleet.clients
+    with ExitStack() as clients:
+        replicas = [clients.enter_context(endless(server)).headers["x-replica"] for _ in range(CAPACITY + 2)]
+        assert sorted(running(server).values()) == [2, CAPACITY]
+        assert replicas[0] != replicas[-1]
+    wait_until(lambda: list(running(server).values()) == [0, 0])
+
+
+def test_a_response_stored_through_one_replica_continues_through_another(fleet):
+    server = fleet.clients
+    one, other = (key_for(server, replica) for replica in running(server))
+    first = server.http.post(
+        "/v1/responses", json={"model": NAME, "input": "@recall", "prompt_cache_key": one}
+    )
+    body = {"model": NAME, "input": "Go on", "previous_response_id": first.json()["id"]}
+    second = server.http.post(
+        "/v1/responses", json={**body, "prompt_cache_key": other, "max_output_tokens": 16}
+    )
+    assert first.headers["x-replica"] != second.headers["x-replica"]
+    assert second.json()["output"][0]["content"][0]["text"] == "I recall."
+    assert server.openai.responses.retrieve(second.json()["id"]).previous_response_id == first.json()["id"]
+
+
+def test_a_rate_limit_is_shared(fleet):
+    def ask(number):
+        body = {"model": NAME, "prompt": f"prompt {number}", "max_tokens": 1}
+        return fleet.clients.http.post(
+            "/v1/completions", json=body, headers={"authorization": "Bearer rated"}
+        )
+
+    replies = [ask(number) for number in range(20)]
+    assert len({reply.headers["x-replica"] for reply in replies}) == 2
+    assert [reply.status_code for reply in replies] == [200] + [429] * 19
+
+
+def test_killing_a_replica_fails_only_the_streams_open_on_it_and_capacity_returns(fleet, nodes, shared):
+    server = fleet.clients
+    doomed, spared = running(server)
+    here, there = key_for(server, doomed), key_for(server, spared)
+    victim = process_of(fleet, nodes, doomed)
+    with ExitStack() as clients, ThreadPoolExecutor() as pool:
+        chat = clients.enter_context(endless(server, prompt_cache_key=here))
+        message = clients.enter_context(
+            endless(server, "/v1/messages", max_tokens=9999, prompt_cache_key=here)
+        )
+        response = clients.enter_context(endless(server, "/v1/responses", input="hi", prompt_cache_key=here))
+        survivor = clients.enter_context(endless(server, prompt_cache_key=there, max_tokens=400))
+        unsent = [pool.submit(server.chat, prompt_cache_key=here, max_tokens=400) for _ in range(2)]
+        wait_until(lambda: running(server)[doomed] == 5)
+        victim.kill()
+        during = [server.chat(f"during {number}", max_tokens=1).status_code for number in range(10)]
+
+        assert during == [200] * 10
+        assert sse_data(chat.read().decode())[-1]["error"]["code"] == "replica_lost"
+        assert sse_data(message.read().decode())[-1]["error"]["type"] == "overloaded_error"
+        events = sse_data(response.read().decode())
+        assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
+        assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        check_spec(shared, "ResponseFailedEvent", events[-1])
+        assert sse_data(survivor.read().decode())[-1] == "[DONE]"
+        for reply in (future.result() for future in unsent):
+            assert reply.json()["usage"]["completion_tokens"] == 400
+            assert reply.headers["x-replica"] != doomed
+    [new] = wait_until(lambda: running(server).keys() - {doomed, spared}, 170)
+    assert key_for(server, new)
+
+
+def test_the_builder_serves_a_config_behind_rays_proxy(nodes, tmp_path):
+    config = yaml.safe_load((ROOT / "deploy/ray/serve.yaml").read_text())
+    [application] = config["applications"]
+    application["args"] = {"models": [replayed()], "keys": [{"name": "a", "key": "none"}]}
+    application["deployments"] = [
+        {"name": "ingress", "autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}
+    ]
+    config["http_options"] = {"host": "127.0.0.1", "port": int(nodes.proxy_url.rpartition(":")[2])}
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config | {"proxy_location": "HeadOnly"}))
+    command = [Path(sys.executable).with_name("serve"), "run", "--non-blocking", "--address", nodes.address]
+    subprocess.run([*command, tmp_path / "serve.yaml"], env=os.environ | nodes.env, cwd=ROOT, check=True)
+    with closing(Clients(nodes.proxy_url)) as server:
+        wait_until(lambda: server.http.get("/health/ready").status_code == 200, 170)
+        assert server.chat().status_code == 401
+        server.http.headers["authorization"] = "Bearer none"
+        reply = server.chat(max_tokens=5, stream=True)
+        assert sse_data(reply.text)[-1] == "[DONE]"
+        assert len(reply.headers.get_list("x-request-id")) == 1
+        with endless(server, max_tokens=8000, n=128):
+            pass
+        wait_until(lambda: 'status="499"' in server.http.get("/metrics").text)
+    assert_on_loopback(nodes.process)
+
+
+def test_a_model_that_cannot_load_gives_its_one_line(nodes, tmp_path):
+    with spawn(
+        tmp_path, "--engine", "embedded", "--ray-address", nodes.address, env=nodes.env, wait=False
+    ) as bad:
+        assert bad.process.wait(170) == 1
+        assert re.search(r"^error: .*config\.json", bad.log, re.MULTILINE), bad.log
+
+
+def assert_on_loopback(parent):
+    addresses = []
+    for process in [parent, *parent.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            assert not any(word.endswith("dashboard/dashboard.py") for word in process.cmdline())
+            connections = getattr(process, "net_connections", process.connections)("inet")
+            addresses += [end.ip for c in connections for end in (c.laddr, c.raddr) if end]
+    assert len(addresses) > 10
+    assert [ip for ip in addresses if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
+
+
+def test_a_local_ray_stays_on_loopback_drains_at_sigterm_and_leaves_no_process(ray_env):
+    model = [model_folder(SMOL, weights=False), "--engine", "replay", "--served-model-name", NAME]
+    with spawn(*model, "--replay-step-ms", 20, "--ray", env={**ray_env, "HF_HUB_OFFLINE": "1"}) as local:
+        server, command = local.clients, psutil.Process(local.process.pid)
+        started = command.children(recursive=True)
+        assert_on_loopback(command)
+        with endless(server, max_tokens=250) as stream:
+            local.process.terminate()
+            wait_until(lambda: server.http.get("/health/ready").status_code == 503)
+            assert server.chat().status_code == 503
+            assert sse_data(stream.read().decode())[-1] == "[DONE]"
+        assert local.process.wait(60) == 0
+    assert [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
