@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
@@ -9,11 +11,11 @@ from pathlib import Path
 
 from engine.errors import StartupError, missing_extra
 from openai_frontend.api.services import Services
-from openai_frontend.listeners import STALLED_PEER_SECONDS, bind
 from openai_frontend.settings import Settings
 
 FLAG = "--kserve-grpc-port"
 STOP_SECONDS = 1.0  # for the last errors to be sent; the drain came before
+PING_SECONDS = 60  # between pings to a client that has open calls, and for its answer
 LARGEST_OPTION = 2**31 - 1
 
 
@@ -24,7 +26,15 @@ def check_grpc(settings: Settings) -> None:
     port = settings.kserve_grpc_port
     if port and port in (settings.port, settings.metrics_port, settings.kserve_http_port):
         raise StartupError(f"Port {port} is given to two listeners. Choose another with {FLAG}.")
-    bind(settings.host, port, FLAG).close()
+    try:  # gRPC cannot take over a socket, and does not say why it could not bind one.
+        family, _, _, _, address = socket.getaddrinfo(settings.host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            problem = f"Port {port} is in use. Stop what listens there, or choose another with {FLAG}."
+        else:
+            problem = f"Cannot listen on {settings.host} port {port}: {error}. Check --host and {FLAG}."
+        raise StartupError(problem) from error
 
 
 @asynccontextmanager
@@ -40,8 +50,8 @@ async def grpc_server(services: Services) -> AsyncIterator[str]:
         "grpc.so_reuseport": 0,  # or a second server would silently share the port
         "grpc.max_receive_message_length": settings.max_body_bytes,
         "grpc.max_connection_idle_ms": settings.keep_alive_timeout * 1000,
-        "grpc.keepalive_time_ms": STALLED_PEER_SECONDS * 1000,
-        "grpc.keepalive_timeout_ms": STALLED_PEER_SECONDS * 1000,
+        "grpc.keepalive_time_ms": PING_SECONDS * 1000,
+        "grpc.keepalive_timeout_ms": PING_SECONDS * 1000,
     }
     server = grpc.aio.server(
         handlers=[InferenceService(services).handler()],
