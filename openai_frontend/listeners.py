@@ -6,13 +6,13 @@ import asyncio
 import errno
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from engine.errors import StartupError
 from openai_frontend.settings.server import HttpSettings
@@ -20,6 +20,7 @@ from openai_frontend.settings.server import HttpSettings
 BACKLOG = 4096
 STALLED_PEER_SECONDS = 60  # the kernel resets a connection whose peer takes no data for this long
 MAX_HEADER_BYTES = 128 << 10
+MAX_PIPELINED = 64  # requests that one connection may have sent ahead of their answers
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
@@ -57,9 +58,14 @@ def check_certificate(settings: HttpSettings) -> None:
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """uvicorn's fast parser keeps a request's line and headers whatever their size."""
+    """Mends two gaps in uvicorn's fast protocol.
+
+    It keeps a request's line and headers whatever their size, and of pipelined requests it tells only the
+    newest that the client has gone.
+    """
 
     _header_bytes: int | None = None  # None unless headers are being read
+    _cycles: Sequence[RequestResponseCycle] = ()  # the requests that await their answers
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -67,7 +73,20 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._header_bytes = None
+        if self.transport.is_closing():
+            return
         super().on_headers_complete()
+        self._cycles = [
+            cycle for cycle in (*self._cycles, self.cycle) if cycle and not cycle.response_complete
+        ]
+        if len(self._cycles) > MAX_PIPELINED:
+            self.transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for cycle in self._cycles:
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)

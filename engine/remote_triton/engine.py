@@ -39,6 +39,7 @@ GONE_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.Statu
 # Triton reports a request's failure inside the stream, as words with no code.
 GONE_WORDS = re.compile(
     r"Request for unknown model|Server (is stopping|not ready)|Exceeds maximum queue size"
+    r"|server is shutting down|queue is full"  # the same, from our own KServe endpoint
 )
 
 

@@ -18,6 +18,7 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> Health:
     """503 once only a restart can help."""
@@ -26,6 +27,7 @@ async def health(request: Request) -> Health:
     return Health()
 
 
+@router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready")
 async def ready(request: Request) -> Health:
     """503 while the server drains, or while an engine is down."""

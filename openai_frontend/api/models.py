@@ -56,7 +56,7 @@ def _features(model: GeneratingModel) -> list[str]:
         features |= {"chat", "tools"}
         if "structural_tag" in features:
             features.add("forced_tool_calls")
-        if model.syntax.reasons:
+        if model.syntax.reasons and model.syntax.expects_reasoning:
             features.add("reasoning")
     return sorted(features - {"structural_tag"})
 

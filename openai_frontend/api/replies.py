@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import orjson
 from starlette.requests import ClientDisconnect, Request
@@ -13,6 +13,8 @@ from starlette.responses import JSONResponse
 from openai_frontend.api.services import services_of
 from openai_frontend.generation.events import Answer
 from openai_frontend.generation.generation import Generation
+
+T = TypeVar("T")
 
 SCORE_COST = 4  # characters to tokenize that cost as much as writing one logprob
 
@@ -31,6 +33,20 @@ def on_disconnect(request: Request, leave: Callable[[], object]) -> asyncio.Task
         leave()
 
     return asyncio.create_task(watch())
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """The result of work that is cancelled if the client leaves first."""
+    task = asyncio.ensure_future(work)
+    watcher = on_disconnect(request, task.cancel)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()
 
 
 async def collect(request: Request, generation: Generation) -> list[Answer]:

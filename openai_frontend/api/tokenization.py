@@ -29,6 +29,7 @@ class TokenizeRequest(ConversationFields):
     messages: Annotated[Items[ChatMessage], Field(min_length=1)] | None = None
     add_special_tokens: bool | None = Field(None, description="For `prompt`; true by default.")
     return_token_strs: bool | None = None
+    chat_template: None = Field(None, description="Refused: the operator chooses the template.")
 
 
 class Tokenized(BaseModel):

@@ -46,6 +46,9 @@ class Choice:
         self._calls = 0
         self._ended = False  # by a stop string or the one call, whatever the engine does next
         self._characters = 0
+        self._held_space = (
+            0  # trailing whitespace, which a parser keeps until it knows that no marker follows
+        )
         self._unsent_scores: list[ScoredToken] = []
         self._ids = array("i")  # kept to count reasoning tokens
         self._texts: list[str] = []  # a text-level engine's output, kept to count its tokens
@@ -96,13 +99,18 @@ class Choice:
                 self._unsent_scores.append(ScoredToken(group[0], scores[position], self._characters))
             self._add_text(self._detokenizer.feed(group), update.events)
             if scores:
-                self._send_scores(update, self._characters - (len(self._stops.held) if self._stops else 0))
+                held = len(self._stops.held) + self._held_space if self._stops else 0
+                self._send_scores(update, self._characters - held)
             if self._ended:
                 return
 
     def _add_text(self, text: str, events: list[Event]) -> None:
         if text:
             self._characters += len(text)
+            if self._parser:
+                self._held_space = (
+                    len(text) + self._held_space if text.isspace() else len(text) - len(text.rstrip())
+                )
             self._add_events(self._parser.feed(text) if self._parser else [Text(text)], events)
 
     def _add_events(self, found: list[Event], events: list[Event]) -> None:
@@ -112,6 +120,9 @@ class Choice:
             if self._ended:
                 return
             if isinstance(event, CallStart):
+                if self._one_call and self._calls:  # after a broken call, which did not end the choice
+                    self._ended = True
+                    return
                 self._name_call(event)
             if (
                 stops
@@ -128,8 +139,12 @@ class Choice:
                 events[-1].text += event.text  # type: ignore[union-attr]
             else:
                 events.append(event)
-            if self._one_call and isinstance(event, CallEnd):
+            if self._one_call and isinstance(event, CallEnd) and self._calls_whole:
                 self._ended = True
+
+    @property
+    def _calls_whole(self) -> bool:
+        return self._parser is None or self._parser.calls_complete
 
     def _name_call(self, call: CallStart) -> None:
         """Give each call a fresh id: the ones that models write repeat from turn to turn."""
@@ -145,10 +160,11 @@ class Choice:
     def _end(self, update: Update, reason: FinishReason, ending: ScoredToken | None = None) -> None:
         if not self._ended:
             self._add_text(self._detokenizer.flush(), update.events)
-        whole_calls = self._ended
+        # After an early end, what the parser still holds is nobody's business, whole or not.
+        early, whole_calls = self._ended, self._calls_whole
         if self._parser:
             self._add_events(self._parser.finish(cut_short=reason == "length"), update.events)
-            whole_calls = whole_calls or self._parser.calls_complete
+            whole_calls = whole_calls if early else self._calls_whole
         matched = self._stops.matched if self._stops else None
         if self._stops and matched is None and self._stops.held:
             update.events.append(Text(self._stops.flush()))

@@ -48,8 +48,12 @@ def build_constraint(job: Job, model: GeneratingModel, tools: Sequence[Tool], pr
     param = job.param("tool_choice") if required else answer.param if answer else job.param("tools")
     if job.options.ignore_eos:
         raise InvalidRequest(f"`ignore_eos` cannot be honoured together with `{param}`.", "ignore_eos")
+    chat = job.input if isinstance(job.input, Conversation) else None
+    if (answer or required) and chat and chat.continue_final_message and chat.messages[-1].content:
+        reason = "cannot be enforced on a message that has already begun"
+        raise InvalidRequest(f"`{param}` {reason}, as `continue_final_message` asks.", param)
     constraint = _checked(_answer_constraint(answer), answer.param) if answer else None
-    if constraint is None or tools or (isinstance(job.input, Conversation) and model.syntax.reasons):
+    if constraint is None or tools or (chat and model.syntax.reasons):
         grammar = output_grammar(
             model.syntax,
             prompt_tail,

@@ -47,6 +47,7 @@ class Generation:
         self._ready: dict[int, None] = {}  # choices that have something to take
         self._unfinished = len(plan.requests)
         self._waiter: asyncio.Future[None] | None = None
+        self._sending = False  # the reader has taken updates, and has not come back for more
         self._error: Exception | None = None
         self._cache_key: bytes | None = None
         self._recorded: list[Update] = []
@@ -80,6 +81,7 @@ class Generation:
 
     def wait(self) -> asyncio.Future[None]:
         """Done when `take` has something to give or to raise, or when somebody calls `wake`."""
+        self._sending = False
         waiter = self._waiter = self._loop.create_future()
         if self._ready or self._error or self._cached:
             self.wake()
@@ -103,6 +105,7 @@ class Generation:
         if self._cached:
             return self._take_cached(self._cached[0])
         ready, self._ready = self._ready, {}
+        self._sending = True
         updates = []
         now = monotonic()
         for index in ready:
@@ -176,7 +179,7 @@ class Generation:
     def _on_ready(self, index: int, stream: Stream) -> None:
         if stream.ended:
             self._free_place(index)  # now, since a slow reader must not keep others out of the engine
-        elif self._waiter is None:
+        elif self._sending:
             if stream.backlog > self._max_backlog:
                 message = f"This stream was cut off: its reader fell {self._max_backlog} tokens behind."
                 self.fail(InvalidRequest(message, code="reader_too_slow"))

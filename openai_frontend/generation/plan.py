@@ -47,7 +47,7 @@ def make_plan(
     """Render, tokenize and compile. Safe to call in a thread."""
     prompts = fitting_prompts(job, model, salt)
     chat = isinstance(job.input, Conversation)
-    tail = (prompts[0].text or "")[-PROMPT_TAIL:] if chat else ""
+    tail = _prompt_tail(job, model, prompts[0])
     constraint = build_constraint(job, model, tools, tail) if is_constrained(job, tools) else None
     if sampling.prompt_logprobs is not None:
         _check_scores(
@@ -68,6 +68,20 @@ def make_plan(
     ]
     parsed = chat and needs_parser(model.syntax, tools)
     return Plan(job, model, prompts, requests, tools, tail, parsed, _hidden_ids(job, model, parsed))
+
+
+def _prompt_tail(job: Job, model: GeneratingModel, prompt: Prompt) -> str:
+    if not isinstance(job.input, Conversation):
+        return ""
+    last, thinking = job.input.messages[-1], model.syntax.thinking
+    continues_own_turn = job.input.continue_final_message and last.role == "assistant"
+    if (
+        continues_own_turn
+        and thinking
+        and last.content.rfind(thinking.open) > last.content.rfind(thinking.close)
+    ):
+        return thinking.open
+    return (prompt.text or "")[-PROMPT_TAIL:]
 
 
 def _fit(sampling: Sampling, room: int, number: int) -> Sampling:

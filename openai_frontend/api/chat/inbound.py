@@ -80,13 +80,16 @@ def _messages(messages: Sequence[ChatMessage]) -> list[Message]:
         if message.audio:
             raise unsupported(f"messages[{index}].audio", "This server takes text only.")
         content = message.content or message.refusal or ""
-        text = content if isinstance(content, str) else _text_of(content, index)
+        thoughts = []
+        if message.role == "assistant" and isinstance(content, list):
+            thoughts = [part.thinking for part in content if _is_thought(part)]
+        text = content if isinstance(content, str) else _text_of(content, index, skip_thoughts=bool(thoughts))
         if message.role == "assistant":
             calls = [_call(call, index, number) for number, call in enumerate(message.tool_calls or ())]
             if message.function_call:
                 function_call_id = f"call_{index}"
                 calls.append(_function_call(function_call_id, message.function_call))
-            reasoning = message.reasoning or message.reasoning_content
+            reasoning = message.reasoning or message.reasoning_content or "\n".join(thoughts) or None
             converted.append(Message("assistant", text, reasoning, calls, name=message.name))
         elif message.role == "function":
             converted.append(Message("tool", text, tool_call_id=function_call_id, name=message.name))
@@ -97,9 +100,15 @@ def _messages(messages: Sequence[ChatMessage]) -> list[Message]:
     return converted
 
 
-def _text_of(parts: Sequence[ContentPart], index: int) -> str:
+def _is_thought(part: ContentPart) -> bool:
+    return part.type == "thinking" and isinstance(part.thinking, str)
+
+
+def _text_of(parts: Sequence[ContentPart], index: int, skip_thoughts: bool) -> str:
     texts = []
     for number, part in enumerate(parts):
+        if skip_thoughts and _is_thought(part):
+            continue
         text = part.refusal if part.type == "refusal" else part.text
         if part.type not in TEXT_PARTS or text is None:
             param = f"messages[{index}].content[{number}]"

@@ -14,6 +14,7 @@ class ContentPart(Schema):
     type: str = Field(description="`text` or `refusal`. Images, audio and files are refused.")
     text: str | None = None
     refusal: str | None = None
+    thinking: Any = Field(None, description="In an assistant's `thinking` part, its reasoning.")
 
 
 class PastFunctionCall(Schema):

@@ -25,6 +25,7 @@ Prompts = (
 # Fields of OpenAI's, vLLM's and trtllm-serve's that would change the output, and that we do not have,
 # each with the value at which it does nothing. Null, false and empty values do nothing either.
 UNSUPPORTED: dict[str, object] = {
+    "add_special_tokens": None,
     "allowed_token_ids": None,
     "audio": None,
     "bad_words": None,
@@ -35,7 +36,6 @@ UNSUPPORTED: dict[str, object] = {
     "guided_grammar": None,
     "guided_json": None,
     "guided_regex": None,
-    "best_of": 1,
     "length_penalty": 1,
     "logits_processors": None,
     "lora_request": None,
@@ -44,7 +44,10 @@ UNSUPPORTED: dict[str, object] = {
     "prompt_embeds": None,
     "prompt_logprobs": None,
     "return_tokens_as_token_ids": None,
+    "return_token_ids": None,
+    "structural_tag": None,
     "suffix": None,
+    "thinking_token_budget": None,
     "tools": None,
     "truncate_prompt_tokens": None,
     "typical_p": 1,
@@ -78,6 +81,9 @@ class NamedSchema(Schema):
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(
+        None, alias="schema", description="llama.cpp's place for the schema."
+    )
 
 
 class StructuredOutputs(Schema):
@@ -88,6 +94,7 @@ class StructuredOutputs(Schema):
     regex: str | None = None
     choice: Annotated[Items[str], Field(min_length=1)] | None = None
     grammar: str | None = Field(None, description="EBNF with a `root` rule.")
+    structural_tag: Any = Field(None, description="Refused.")
 
 
 class GenerationRequest(Schema):
@@ -150,6 +157,10 @@ class GenerationRequest(Schema):
 
     def _refuse_unsupported(self) -> None:
         extra = self.model_extra or {}
+        if extra.get("include_reasoning") is False:
+            raise unsupported("include_reasoning")
+        if extra.get("best_of") not in (None, 1, self.n):
+            raise unsupported("best_of")
         for name in extra.keys() & UNSUPPORTED.keys():
             value = extra[name]
             # An empty object still turns web search on, and zero still asks for prompt logprobs.
@@ -177,6 +188,8 @@ def _by_token_id(biases: Iterable[tuple[str, float]]) -> dict[int, float]:
 
 
 def _response_format(wanted: ResponseFormat) -> OutputFormat:
+    if wanted.schema_ is not None and wanted.json_schema is None:
+        return OutputFormat("json_schema", wanted.schema_)
     if wanted.type == "json_object":
         return OutputFormat("json_schema", {"type": "object"})
     if wanted.json_schema is None:
@@ -203,8 +216,8 @@ def _structured_outputs(wanted: StructuredOutputs) -> list[OutputFormat]:
         formats.append(OutputFormat("regex", choice_regex(wanted.choice), param))
     if wanted.grammar is not None:
         formats.append(OutputFormat("grammar", wanted.grammar, param))
-    if not formats:
-        raise InvalidRequest(f"`{param}` needs one of json, json_object, regex, choice and grammar.", param)
+    if wanted.structural_tag is not None:
+        raise unsupported(f"{param}.structural_tag")
     return formats
 
 

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from openai_frontend.api.common.schema import listed_prompts
 from openai_frontend.api.embeddings.schema import EmbeddingList, EmbeddingRequest, Reranked, RerankRequest
-from openai_frontend.api.replies import on_disconnect
+from openai_frontend.api.replies import while_connected
 from openai_frontend.api.routing import json_router
 from openai_frontend.api.services import exchange_of, services_of
 from openai_frontend.generation.encoding import EncodeJob, encode
@@ -30,7 +30,7 @@ async def create_embeddings(body: EmbeddingRequest, request: Request) -> dict[st
         dimensions=body.dimensions,
         truncate=body.truncate_prompt_tokens,
     )
-    rows = np.ascontiguousarray(await encode_while_connected(request, job), "<f4")
+    rows = np.ascontiguousarray(await _encode(request, job), "<f4")
     packed = body.encoding_format == "base64"
     data = [
         {
@@ -54,7 +54,7 @@ async def rerank(body: RerankRequest, request: Request) -> dict[str, Any]:
         truncate=body.truncate_prompt_tokens,
         param="documents",
     )
-    scores = (await encode_while_connected(request, job))[:, 0].tolist()
+    scores = (await _encode(request, job))[:, 0].tolist()
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({} if body.return_documents is False else {"document": {"text": texts[index]}})
@@ -68,18 +68,8 @@ async def rerank(body: RerankRequest, request: Request) -> dict[str, Any]:
     }
 
 
-async def encode_while_connected(request: Request, job: EncodeJob) -> NDArray[np.float32]:
-    """The job's rows. The work is dropped if the client leaves first."""
-    work = asyncio.ensure_future(encode(services_of(request).pipeline, job, exchange_of(request)))
-    watcher = on_disconnect(request, work.cancel)
-    try:
-        return await work
-    except asyncio.CancelledError:
-        if watcher.done():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        watcher.cancel()
+async def _encode(request: Request, job: EncodeJob) -> NDArray[np.float32]:
+    return await while_connected(request, encode(services_of(request).pipeline, job, exchange_of(request)))
 
 
 def _usage(request: Request) -> dict[str, int]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from openai_frontend.api.body import PARSING_COST, read_body, validate
@@ -24,13 +23,11 @@ from openai_frontend.api.kserve.bodies import (
 )
 from openai_frontend.api.kserve.inference import TextReply, blaming_tensors, infer, start_text
 from openai_frontend.api.kserve.messages import Inference
-from openai_frontend.api.replies import JsonReply, on_disconnect
+from openai_frontend.api.replies import JsonReply, while_connected
 from openai_frontend.api.services import exchange_of, services_of
 from openai_frontend.api.streaming import EventStream, Writer, frame
 from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import Update
-
-T = TypeVar("T")
 
 
 async def read_payload(request: Request, json_length: str | None = None) -> Payload:
@@ -45,7 +42,7 @@ async def answer_infer(request: Request, model: str, version: str, payload: Payl
     body, inference = await services.pipeline.workers.run(
         payload.size // PARSING_COST, partial(read_inference, model, version, payload, services.settings)
     )
-    outputs = await _while_connected(request, infer(services, exchange_of(request), inference))
+    outputs = await while_connected(request, infer(services, exchange_of(request), inference))
     with blaming_tensors():
         content, json_length = await services.pipeline.workers.run(
             sum(output.array.size for output in outputs), partial(write_outputs, model, body, outputs)
@@ -69,7 +66,7 @@ async def answer_generate(
     start = heading(model, body.id)
     if events or (events is None and reply.streams):
         return EventStream(request, reply.generation, GenerateWriter(reply, start))
-    return JsonReply(flat_outputs(start, await _while_connected(request, reply.whole())))
+    return JsonReply(flat_outputs(start, await while_connected(request, reply.whole())))
 
 
 class GenerateWriter(Writer):
@@ -89,16 +86,3 @@ class GenerateWriter(Writer):
 
     def _frame(self) -> bytes:
         return frame(flat_outputs(self._start, self._reply.take()))
-
-
-async def _while_connected(request: Request, work: Awaitable[T]) -> T:
-    task = asyncio.ensure_future(work)
-    watcher = on_disconnect(request, task.cancel)
-    try:
-        return await task
-    except asyncio.CancelledError:
-        if watcher.done():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        watcher.cancel()

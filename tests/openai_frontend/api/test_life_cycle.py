@@ -17,12 +17,12 @@ ENDLESS = ["--max-model-len", "1000000"]
 
 
 @contextmanager
-def open_request(server, stream=True, **fields):
+def open_request(server, stream=True, close=True, **fields):
     """A request on a socket of its own, which is read only if the test reads it."""
     payload = {"model": NAME, "messages": [{"role": "user", "content": "hi"}], "stream": stream, **fields}
     data = json.dumps(payload).encode()
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as connection:
-        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nConnection: close\r\n"
+        head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\n" + b"Connection: close\r\n" * close
         connection.sendall(head + b"Content-Length: %d\r\n\r\n" % len(data) + data)
         yield connection
 
@@ -108,6 +108,14 @@ def test_a_body_that_never_arrives_times_out(narrow, monkeypatch):
     with socket.create_connection(("127.0.0.1", narrow.http.base_url.port), timeout=60) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         assert read_all(connection).startswith("HTTP/1.1 408")
+
+
+def test_a_client_that_pipelines_and_leaves_aborts_the_request_that_is_running(narrow):
+    with open_request(narrow, close=False) as connection:
+        wait_until(lambda: queue_state(narrow) == (1, 0))
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        connection.recv(100)
+    wait_until(lambda: narrow.live_requests() == 0)
 
 
 @pytest.fixture(scope="module")

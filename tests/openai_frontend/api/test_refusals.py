@@ -51,6 +51,8 @@ def schema_format(schema):
         ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"use_beam_search": True}, "use_beam_search"),
+        ({"include_reasoning": False}, "include_reasoning"),
+        ({"best_of": 3}, "best_of"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"temperature": 2.5}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
@@ -96,7 +98,12 @@ def test_a_bad_field_is_named(server, fields, param, stream):
 
 def test_neutral_values_of_unsupported_fields_pass(server):
     neutral = {"best_of": 1, "use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "suffix": ""}
-    assert server.chat(max_tokens=1, modalities=["text"], **neutral).status_code == 200
+    assert (
+        server.chat(
+            max_tokens=1, modalities=["text"], structured_outputs={"regex": None}, **neutral
+        ).status_code
+        == 200
+    )
 
 
 def test_what_the_engine_cannot_honour_is_refused_unless_it_is_neutral_or_the_default(server, monkeypatch):

@@ -34,6 +34,9 @@ SCRIPT = [
     {"match": "@long", "output": call("weather", "far " * 200)},
     {"match": "@think-call", "output": f"{THOUGHT}\n\n{call('weather', 'Oslo')}"},
     {"match": "@think", "output": f"{THOUGHT}\n\nThe END of the answer"},
+    {"match": "@garbled", "output": call("weather", "Oslo").replace("}}", ', "b": @@ @@, "c": 1}}')},
+    {"match": "@lines", "output": "line one\n\n\nline two"},
+    {"match": "@resume", "output": " go on</think>Answer"},
     {"match": "@json", "output": '{"city": "Oslo"}'},
     {"match": "@broken", "output": '<tool_call>\n{"name": "weather", "arguments": {"city": "Os'},
 ]
@@ -87,7 +90,10 @@ def test_a_long_argument_flows_as_it_is_generated(server):
     assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) > 200
 
 
-@pytest.mark.parametrize(("content", "fields"), [("@long", {"max_tokens": 40}), ("@broken", {})])
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [("@long", {"max_tokens": 40}), ("@broken", {}), ("@garbled", {"parallel_tool_calls": False})],
+)
 def test_a_call_that_was_cut_short_is_valid_json_but_never_looks_ready(server, content, fields):
     choice, _ = both_ways(server, content, tools=TOOLS, **fields)
     assert (calls_of(choice)[0][0], choice["finish_reason"]) == ("weather", "length")
@@ -148,6 +154,33 @@ def test_reasoning_is_counted_and_stop_strings_see_only_the_answer(server):
     assert usage["completion_tokens_details"]["reasoning_tokens"] == len(hf_tokenizer().encode(THOUGHT))
     _, usage = both_ways(server, "@think", max_tokens=7)
     assert usage["completion_tokens_details"]["reasoning_tokens"] == 7
+
+
+def test_whitespace_that_a_parser_held_gives_away_no_stop_string(server):
+    choice, _ = both_ways(server, "@lines", stop="\n", logprobs=True)
+    assert [entry["token"] for entry in choice["logprobs"]["content"]] == ["line", " one"]
+
+
+def test_a_continued_message_may_be_inside_its_reasoning(server):
+    messages = [{"role": "user", "content": "@resume"}, {"role": "assistant", "content": "<think>\nLet me"}]
+    message = both_ways(server, "", messages=messages, continue_final_message=True)[0]["message"]
+    assert (message["reasoning"].strip(), message["content"]) == ("go on", "Answer")
+    refused = server.chat(
+        messages=messages, continue_final_message=True, response_format={"type": "json_object"}
+    )
+    assert refused.json()["error"]["param"] == "response_format"
+
+
+def test_a_schema_in_llama_cpps_place_is_enforced(server):
+    shape = {"type": "json_object", "schema": PARAMETERS}
+    assert "city" in engine_request(server, response_format=shape).constraint.source
+
+
+def test_a_thinking_part_in_history_is_reasoning(server):
+    parts = [{"type": "thinking", "thinking": "let me see"}]
+    assert prompt_of(server, messages=history(content=parts)) == prompt_of(
+        server, messages=history(reasoning="let me see")
+    )
 
 
 def test_a_flag_names_the_reasoning_field():
