@@ -42,7 +42,9 @@ class BrokenChain(Exception):
 
 
 def too_large(bounds: Bounds) -> InvalidRequest:
-    message = f"This conversation is larger than the server's store, which holds {bounds.size} bytes."
+    message = (
+        f"This conversation is larger than its share of the server's store, which holds {bounds.size} bytes."
+    )
     return InvalidRequest(message, "store", code="limit_exceeded")
 
 
@@ -50,9 +52,11 @@ class Store(Protocol):
     """Any call raises `Unavailable` if the store is out of reach or too far behind."""
 
     async def put(self, record: Record) -> None:
-        """Once this returns, the record outlives the process. The oldest leaves make room for it.
+        """Once this returns, the record outlives the process.
 
-        If its own chain would not fit, this raises `too_large` and removes nothing.
+        The oldest leaves of whoever holds the most make room for it, so nobody can push out a smaller owner.
+        This raises `too_large` if that leaves only its own chain to remove, and removes nothing if that chain
+        would not fit in an empty store.
         """
 
     async def get(self, owner: str, record_id: str) -> Record | None: ...

@@ -3,6 +3,8 @@
 PREFIX + "index"     a hash: id -> {owner, parent, children, size, chain_size, expires_at}
 PREFIX + "leaves"    a sorted set: the ids that nothing continues, by expiry
 PREFIX + "size"      the sum of the sizes
+PREFIX + "owners"    a sorted set: the owners, by the sum of their sizes
+PREFIX + "by:" + it  a sorted set: the leaves of that owner
 PREFIX + "of:" + id  a hash: response, items
 """
 
@@ -28,7 +30,14 @@ FAILURES = (RedisError, OSError, asyncio.TimeoutError)
 COMMON = """
 local prefix, now = ARGV[1], tonumber(ARGV[2])
 local index, leaves, total = prefix .. 'index', prefix .. 'leaves', prefix .. 'size'
+local owners = prefix .. 'owners'
 local function content(id) return prefix .. 'of:' .. id end
+local function leaves_of(owner) return prefix .. 'by:' .. owner end
+
+local function charge(owner, size)
+  redis.call('INCRBY', total, size)
+  if tonumber(redis.call('ZINCRBY', owners, size, owner)) <= 0 then redis.call('ZREM', owners, owner) end
+end
 
 local function find(id, owner)
   local text = redis.call('HGET', index, id)
@@ -38,8 +47,10 @@ end
 
 local function save(id, entry)
   redis.call('HSET', index, id, cjson.encode(entry))
-  if entry.children == 0 then redis.call('ZADD', leaves, entry.expires_at, id)
-  else redis.call('ZREM', leaves, id) end
+  for _, set in ipairs({leaves, leaves_of(entry.owner)}) do
+    if entry.children == 0 then redis.call('ZADD', set, entry.expires_at, id)
+    else redis.call('ZREM', set, id) end
+  end
 end
 
 local function count_child(entry, change)
@@ -56,7 +67,8 @@ local function remove(id)
   redis.call('HDEL', index, id)
   redis.call('DEL', content(id))
   if entry then
-    redis.call('DECRBY', total, entry.size)
+    redis.call('ZREM', leaves_of(entry.owner), id)
+    charge(entry.owner, -entry.size)
     count_child(entry, -1)
   end
 end
@@ -70,10 +82,16 @@ entry.chain_size = size + (parent and parent.chain_size or 0)
 if entry.chain_size > limit then return 0 end
 redis.call('HSET', content(id), 'response', ARGV[9], 'items', ARGV[10])
 count_child(entry, 1)
-redis.call('INCRBY', total, size)
+charge(entry.owner, size)
 while tonumber(redis.call('GET', total)) > limit do
-  local oldest = redis.call('ZRANGE', leaves, 0, 0)[1]
-  if not oldest then break end
+  local largest = redis.call('ZRANGE', owners, -1, -1)[1]
+  local oldest = redis.call('ZRANGE', leaves_of(largest), 0, 0)[1]
+  if not oldest then
+    save(id, entry)
+    remove(id)
+    return 0
+  end
+  redis.call('ZREM', leaves_of(largest), oldest)  -- even if its entry has been lost, so that the loop ends
   remove(oldest)
 end
 save(id, entry)

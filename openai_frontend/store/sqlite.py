@@ -35,6 +35,7 @@ ONE = """
 SELECT id, owner, parent, response, items FROM responses JOIN contents USING (id)
 WHERE id = ? AND owner = ? AND expires_at > ?
 """
+LARGEST_OWNER = "SELECT owner FROM owners ORDER BY size DESC LIMIT 1"
 
 
 class _Lane:
@@ -127,21 +128,31 @@ class SqliteStore:
             database.execute(
                 "UPDATE responses SET children = children + 1 WHERE id = ? AND owner = ?", parent
             )
+            expires_at = bounds.clock() + bounds.seconds
             database.execute(
-                "INSERT INTO responses VALUES (?, ?, ?, 0, ?, ?)",
-                (record.id, record.owner, record.parent, chain_size, bounds.clock() + bounds.seconds),
+                "INSERT INTO responses VALUES (?, ?, ?, 0, ?, ?, ?)",
+                (record.id, record.owner, record.parent, chain_size, expires_at, record.size),
             )
+            _charge(database, record.owner, record.size)
             database.execute(
                 "INSERT INTO contents VALUES (?, ?, ?)", (record.id, record.items, record.response)
             )
             while _file_size(database) > bounds.size:
-                if not _remove_oldest_leaf(database, "id != ?", record.id):
+                if not _remove_oldest_leaf(database, f"owner = ({LARGEST_OWNER}) AND id != ?", record.id):
                     raise too_large(bounds)
 
     def _sweep(self, database: Connection) -> bool:
         now = self._bounds.clock()
         with transaction(database, write=True):
-            return all(_remove_oldest_leaf(database, "expires_at <= ?", now) for _ in range(SWEEP_BATCH))
+            more = all(_remove_oldest_leaf(database, "expires_at <= ?", now) for _ in range(SWEEP_BATCH))
+        if not more:  # Until this, erased text lives on in the log, and in the file's older pages.
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        return more
+
+
+def _charge(database: Connection, owner: str, size: int) -> None:
+    database.execute("INSERT OR IGNORE INTO owners VALUES (?, 0)", (owner,))
+    database.execute("UPDATE owners SET size = size + ? WHERE owner = ?", (size, owner))
 
 
 def _file_size(database: Connection) -> int:
@@ -161,10 +172,11 @@ def _remove_oldest_leaf(database: Connection, condition: str, value: object) -> 
 
 def _remove_first(database: Connection, where: str, *values: object) -> bool:
     row = database.execute(
-        f"SELECT id, parent, owner FROM responses WHERE {where} LIMIT 1", values
+        f"SELECT id, parent, owner, size FROM responses WHERE {where} LIMIT 1", values
     ).fetchone()
     if row:
         database.execute("DELETE FROM responses WHERE id = ?", row[:1])
         database.execute("DELETE FROM contents WHERE id = ?", row[:1])
-        database.execute("UPDATE responses SET children = children - 1 WHERE id = ? AND owner = ?", row[1:])
+        database.execute("UPDATE responses SET children = children - 1 WHERE id = ? AND owner = ?", row[1:3])
+        _charge(database, row[2], -row[3])
     return row is not None

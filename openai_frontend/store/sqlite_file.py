@@ -27,6 +27,14 @@ MIGRATIONS = [
         # Apart, so that counting a child does not write its parent's text again.
         "CREATE TABLE contents (id TEXT PRIMARY KEY, items BLOB NOT NULL, response BLOB NOT NULL)",
     ],
+    [
+        "ALTER TABLE responses ADD COLUMN size INTEGER NOT NULL DEFAULT 0",
+        """UPDATE responses SET size =
+            (SELECT length(items) + length(response) FROM contents WHERE contents.id = responses.id)""",
+        "CREATE TABLE owners (owner TEXT PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID",
+        "INSERT INTO owners SELECT owner, sum(size) FROM responses GROUP BY owner",
+        "CREATE INDEX own_leaves ON responses (owner, expires_at) WHERE children = 0",
+    ],
 ]
 
 

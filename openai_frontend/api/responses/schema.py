@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from openai_frontend.api.body import WHOLE, Items, Schema
-from openai_frontend.api.common.schema import GenerationRequest, Positive
+from openai_frontend.api.common.schema import GenerationRequest
 
 Name = Annotated[str, Field(min_length=1)]
 Id = Annotated[str, Field(max_length=512)]
@@ -211,7 +211,7 @@ class ResponseRequest(GenerationRequest):
     instructions: str | None = Field(None, description="Not inherited through `previous_response_id`.")
     previous_response_id: Id | None = None
     store: bool | None = Field(None, description="Left out, the response is stored if that is possible.")
-    max_output_tokens: Positive | None = None
+    max_output_tokens: Annotated[int, Field(ge=1, lt=2**63), WHOLE] | None = None  # A response repeats it.
     tools: Items[AnyTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolSelection | None = None
     parallel_tool_calls: bool | None = None

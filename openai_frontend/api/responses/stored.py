@@ -55,19 +55,22 @@ class StoredResponses:
     async def inputs(self, response_id: str) -> list[Item]:
         """All that a response was made from, the turns before it included."""
         outputs = len((await self._parse(await self.response(response_id)))["output"])
-        items = await self._history(response_id, NotFound(f"`{response_id}` {BROKEN}"))
-        if items is None:
+        turns = await self._history(response_id, NotFound(f"`{response_id}` {BROKEN}"))
+        if turns is None:
             raise self._not_found(response_id)
+        items = await self._items(turns)
         return items[: len(items) - outputs]
 
     async def past(self, response_id: str) -> list[Item]:
-        """The conversation up to the end of a response."""
+        """The conversation up to the end of a response. It may come to no more than a body may."""
         code, name = "previous_response_not_found", response_id[:100]
-        items = await self._history(response_id, InvalidRequest(f"`{name}` {BROKEN}", PREVIOUS, code=code))
-        if items is None:
+        turns = await self._history(response_id, InvalidRequest(f"`{name}` {BROKEN}", PREVIOUS, code=code))
+        if turns is None:
             message = f"Previous response with id '{name}' not found. {NOT_THERE}"
             raise InvalidRequest(message, PREVIOUS, code=code)
-        return items
+        # The context is no bound, since some of an item never reaches the prompt.
+        check_limit(sum(map(len, turns)), self._max_bytes, PREVIOUS, "bytes of earlier turns")
+        return await self._items(turns)
 
     async def referenced(self, item_ids: Sequence[str]) -> dict[str, Item]:
         """The items of `item_reference`s. Written out, they may come to no more than a body may."""
@@ -89,14 +92,14 @@ class StoredResponses:
         store = self._store if RESPONSE_ID.fullmatch(response_id) else None
         return await store.get(self._owner, response_id) if store else None
 
-    async def _history(self, response_id: str, if_broken: ApiError) -> list[Item] | None:
+    async def _history(self, response_id: str, if_broken: ApiError) -> list[bytes] | None:
         store = self._store_for(PREVIOUS)
         try:
-            turns = await store.history(self._owner, response_id)
+            return await store.history(self._owner, response_id)
         except BrokenChain:
             raise if_broken from None
-        if turns is None:
-            return None
+
+    async def _items(self, turns: Sequence[bytes]) -> list[Item]:
         size = sum(map(len, turns)) // PARSING_COST
         return await self._workers.run(size, lambda: [item for turn in turns for item in orjson.loads(turn)])
 

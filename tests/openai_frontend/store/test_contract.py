@@ -132,6 +132,21 @@ async def test_the_oldest_leaves_make_room_and_live_chains_stay_whole(store, put
     assert await present(store, "abcxyzw") == "azw"
 
 
+async def test_one_owners_flood_cannot_push_out_a_smaller_owner(store, put):
+    await put("a", None, LARGE)
+    for number in range(8):
+        await put(str(number), None, LARGE, owner="you")
+    await put("long", None, 3 * LARGE, owner="you")
+    with pytest.raises(InvalidRequest, match="its share"):
+        await put("longer", "long", LARGE + LARGE // 2, owner="you")
+    assert await present(store, "a") == "a"
+    assert await store.history("you", "long") == [b"long"]
+    assert await store.get("you", "longer") is None
+    await put("b", None, LARGE + LARGE // 2)
+    assert await present(store, "ab") == "ab"
+    assert await store.get("you", "long") is None
+
+
 async def test_what_can_never_fit_is_refused_and_costs_nothing(store, put):
     await put("x", None, LARGE)
     await put("a", None, 3 * LARGE)

@@ -68,6 +68,14 @@ async def test_deleted_text_leaves_the_file(path):
     assert path.stat().st_size < 50_000
 
 
+async def test_a_sweep_clears_deleted_text_from_the_log_of_an_open_store(path):
+    async with opened(path) as store:
+        await store.put(record("a", b"secret " * 100))
+        await store.delete("me", "a")
+        await store.sweep()
+        assert b"secret" not in path.read_bytes() + path.with_name(f"{path.name}-wal").read_bytes()
+
+
 async def test_an_idle_store_is_swept(path):
     async with opened(path, store_ttl=0.05) as store:
         await store.put(record("a"))

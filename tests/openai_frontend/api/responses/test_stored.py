@@ -185,3 +185,19 @@ def test_a_response_stored_through_one_server_continues_through_another():
         with replay(RECALL, "--store-url", url) as other:
             response = respond(other, "Who am I?", previous_response_id=previous)
     assert text_of(response["output"][0]) == "Hello, Ada."
+
+
+def test_a_chain_cannot_grow_past_the_size_of_a_body():
+    unread = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "x" * 6000}]}
+    turn = [{**unread, "content": [{"type": "reasoning_text", "text": "hm"}]}, user("hi")]
+    with replay([{"output": "ok"}], "--max-body-bytes", 10_000) as small:
+        first = respond(small, turn)
+        second = respond(small, turn, previous_response_id=first["id"])
+        reply = post(small, previous_response_id=second["id"])
+        assert refusal(reply) == (400, "previous_response_id", "limit_exceeded")
+        assert len(small.http.get(f"/v1/responses/{second['id']}/input_items").json()["data"]) == 5
+
+
+def test_a_token_limit_that_cannot_be_repeated_is_refused(server):
+    assert refusal(post(server, max_output_tokens=1e30)) == (400, "max_output_tokens", "invalid_value")
+    assert respond(server, "@hello", max_output_tokens=2**63 - 1)["max_output_tokens"] == 2**63 - 1
