@@ -43,11 +43,11 @@ class Operations:
 
     def authenticate(self, exchange: Exchange, access: Access) -> None:
         """Set the exchange's caller, or raise. A health check has no caller."""
-        exchange.routine = access in ("health", "metrics")
         if access != "health":
             exchange.caller = self._keys.identify(exchange.headers)
         self._keys.check_restriction(exchange.headers, access)
         check_rights(exchange.caller, access)
+        exchange.routine = access in ("health", "metrics")  # Last, so that every wrong key leaves a trace.
 
     async def check_rates(self, exchange: Exchange) -> None:
         """Count a request that uses a model against its caller's rates, or raise."""

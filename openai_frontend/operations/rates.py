@@ -49,7 +49,10 @@ class Rates:
             exchange.reserved_tokens += tokens
 
     def settle(self, exchange: Exchange) -> None:
-        owed = exchange.prompt_tokens + exchange.completion_tokens - exchange.reserved_tokens
+        # Clients retry through an outage, and would come out of it deep in debt.
+        let_down = exchange.outcome >= 500 and not exchange.completion_tokens
+        used = 0 if let_down else exchange.prompt_tokens + exchange.completion_tokens
+        owed = used - exchange.reserved_tokens
         if owed and exchange.caller.tokens_per_minute:
             self._buckets.adjust(exchange.caller, owed)
 

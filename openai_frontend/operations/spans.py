@@ -19,6 +19,7 @@ from openai_frontend.operations.exchange import Exchange
 
 SERVICE = "openai-frontend"
 FLUSH_SECONDS = 5.0
+LARGEST_INTEGER = 2**63 - 1  # in OTLP; for a larger one, the exporter logs a traceback
 
 
 def otlp_exporter(protocol: str) -> SpanExporter:
@@ -101,7 +102,7 @@ def _attributes(exchange: Exchange) -> Iterator[tuple[str, Any]]:
     yield "gen_ai.request.model", exchange.requested_model
     yield "gen_ai.response.model", exchange.model.name
     for name, value in exchange.parameters.items():
-        yield f"gen_ai.request.{name}", value
+        yield f"gen_ai.request.{name}", min(value, LARGEST_INTEGER)
     yield "gen_ai.usage.input_tokens", exchange.prompt_tokens
     yield "gen_ai.usage.cache_read.input_tokens", exchange.cached_tokens
     yield "gen_ai.usage.output_tokens", exchange.completion_tokens

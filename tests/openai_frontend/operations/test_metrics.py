@@ -11,7 +11,15 @@ import pytest
 from engine.protocol import Report
 from openai_frontend.operations.load_report import load_header
 from openai_frontend.operations.metrics import Histogram
-from tests.openai_frontend.operations.watching import SCRIPT, Scrape, chat, open_stream, settled
+from tests.openai_frontend.operations.watching import (
+    SCRIPT,
+    Scrape,
+    bearer,
+    chat,
+    keyed,
+    open_stream,
+    settled,
+)
 from tests.support.redis_server import free_port
 from tests.support.server import NAME, ROOT, replay, wait_until
 
@@ -80,6 +88,15 @@ def test_a_clients_text_never_becomes_a_label(server):
     _, moved = change_by(server, misuse)
     assert moved("requests_total") == moved("errors_total", model_name="") == 3
     assert "marker" not in server.http.get("/metrics").text
+
+
+def test_a_scrape_with_a_wrong_key_is_counted():
+    with keyed({"ops": {}}) as guarded:
+        for name in ("guess", "ops"):
+            guarded.http.get("/metrics", headers=bearer(name))
+        settled(guarded)
+        seen = Scrape(guarded.http.get("/metrics", headers=bearer("ops")).text)
+    assert seen("requests_total") == seen("errors_total", code="invalid_api_key") == 1
 
 
 def test_response_cache_hits_and_misses(server):

@@ -197,3 +197,10 @@ def test_two_servers_share_a_rate_through_the_store():
             429,
             429,
         ]
+
+
+def test_a_request_that_the_engine_failed_before_any_output_is_free():
+    with keyed({"web": {"tokens_per_minute": 100}}) as small:
+        for _ in range(3):
+            assert chat(small, bearer("web"), "@dead " * 500, max_tokens=5).status_code == 500
+            settled(small)

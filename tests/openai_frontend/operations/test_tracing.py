@@ -97,7 +97,13 @@ def test_spans_arrive_by_the_time_the_server_has_closed(protocol, receiver, monk
             headers = {"x-request-id": "good", "traceparent": f"00-{TRACE}-{PARENT}-01"}
             usage = chat(server, headers, "hello secret", temperature=0.5, max_tokens=9).json()["usage"]
             chat(server, {"x-request-id": "unsampled", "traceparent": f"00-{TRACE}-{PARENT}-00"})
-            chat(server, {"x-request-id": "broken", "traceparent": "nonsense"}, "break", stream=True)
+            chat(
+                server,
+                {"x-request-id": "broken", "traceparent": "nonsense"},
+                "break",
+                stream=True,
+                max_tokens=1e30,
+            )
             chat(server, {"x-request-id": "unknown"}, model="secret")
             with open_stream(server, {"x-request-id": "left"}):
                 server.http.get("/health")
@@ -108,6 +114,8 @@ def test_spans_arrive_by_the_time_the_server_has_closed(protocol, receiver, monk
     spans = spans_of(exports)
     roots = {attributes(s)["openai_frontend.request_id"]: s for s in spans if s.kind == s.SPAN_KIND_SERVER}
     assert set(roots) == {"good", "broken", "unknown", "left"} and len(spans) == 4 + 3 * 3
+
+    assert attributes(roots["broken"])["gen_ai.request.max_tokens"] == 2**63 - 1
 
     good = roots["good"]
     assert (good.name, good.trace_id.hex(), good.parent_span_id.hex()) == (f"chat {NAME}", TRACE, PARENT)

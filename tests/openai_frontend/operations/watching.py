@@ -13,6 +13,7 @@ from tests.support.server import NAME, serve, wait_until
 SCRIPT = [
     {"match": "hello", "output": "One two three four"},
     {"match": "break", "output": "One two", "finish": "error"},
+    {"match": "@dead", "output": "", "finish": "error"},
 ]
 
 
