@@ -111,7 +111,12 @@ class Host:
         self._channel.wake()
 
     def _generate(self, number: int, request: Request) -> None:
-        stream = cast(Engine, self._engine).generate(request)
+        try:
+            stream = cast(Engine, self._engine).generate(request)
+        except Exception as error:  # Left to rise, it would close the channel, and so fail every request.
+            logger.exception("The engine could not start a request")
+            self._finished.append((number, _portable(error), True))
+            return
         self._aborts[number] = stream.close
         stream.on_ready = partial(self._mark_ready, number, stream)
         self._ready[number] = stream  # it may have failed already

@@ -55,7 +55,7 @@ class Process:
             answer = read_frame(self.socket)
         except TimeoutError:
             self.stop(grace=0)
-            message = f"The engine did not start within {timeout:g} seconds. Try a longer startup_timeout."
+            message = f"The engine did not start within {timeout:g} seconds. Raise --engine-startup-timeout."
             raise StartupError(message) from None
         except OSError:
             self.stop(grace=1)

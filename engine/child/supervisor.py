@@ -29,6 +29,7 @@ class Supervisor:
 
     def __init__(self, config: EngineConfig, pickled_tokenizer: bytes | None) -> None:
         self._start_process = partial(Process, config, pickled_tokenizer)
+        self._model = config.model
         self._stall_timeout = config.stall_timeout
         self._process = self._start_process()
         self.description = self._process.wait_until_ready()
@@ -118,7 +119,8 @@ class Supervisor:
             stalled = self._silence > self._stall_timeout
             await asyncio.to_thread(self._process.stop, 0.0 if stalled else GRACE_SECONDS)
             logger.error(
-                "The engine's process %s and will be restarted",
+                "%s: the engine's process %s and will be restarted",
+                self._model,
                 "stalled" if stalled else self._process.fate(),
             )
             if time.monotonic() - started > LONGEST_DELAY_SECONDS:
@@ -141,7 +143,7 @@ class Supervisor:
                 if self._silence > self._stall_timeout:
                     return
         except OSError as error:
-            logger.error("Cannot talk to the engine's process: %s", error)
+            logger.error("%s: cannot talk to the engine's process: %s", self._model, error)
         finally:
             self._channel = None
             channel.close()
@@ -151,11 +153,11 @@ class Supervisor:
             self._process = self._start_process()
             self.description = await asyncio.to_thread(self._process.wait_until_ready)
         except (StartupError, OSError) as error:
-            logger.error("The engine could not be restarted: %s", error)
+            logger.error("%s: the engine could not be restarted: %s", self._model, error)
         except asyncio.CancelledError:
             self._process.kill()  # which frees the waiting thread
             raise
         else:
             if self._closing is None:
                 self._outage, self._report = None, Report()
-                logger.info("The engine has been restarted")
+                logger.info("%s: the engine has been restarted", self._model)

@@ -51,6 +51,8 @@ class Spy(Bytes):
             pass
 
         def rigged_generate(self, request):
+            if request.adapter == "raises":
+                raise OverflowError("too big")
             stream = generate(self, request)
             if request.adapter == "rejected":
                 stream.fail(LocalRejection("not that"))

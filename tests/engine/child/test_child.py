@@ -112,6 +112,21 @@ async def test_failures_cross_with_their_class_and_after_their_output(start, tmp
     assert type(failure.value) is EngineError
 
 
+async def test_a_request_that_makes_the_engine_raise_harms_no_other(start, starts):
+    engine = await start()
+    with engine.generate(ENDLESS) as other:
+        with pytest.raises(EngineError, match="too big"):
+            await collect(engine.generate(replace(SHORT, adapter="raises")))
+        await collect(engine.generate(SHORT))
+        assert not other.ended and len(starts()) == 1
+
+
+async def test_the_log_names_the_model_whose_engine_died(start, starts, caplog):
+    (await start(model="org/second")).report()
+    os.kill(starts()[0]["pid"], signal.SIGKILL)
+    await until(lambda: "org/second: the engine's process" in caplog.text)
+
+
 async def test_more_than_the_socket_holds_crosses_both_ways(start, starts):
     engine = await start()
     request = Request([300] * 30_000, Sampling(2, prompt_logprobs=0))
