@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import secrets
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from openai_frontend.api.common.schema import listed_prompts
 from openai_frontend.api.embeddings.schema import EmbeddingList, EmbeddingRequest, Reranked, RerankRequest
