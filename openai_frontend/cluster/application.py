@@ -143,7 +143,7 @@ class RayReplicas:
         async with self._counting:
             if time.monotonic() - self._counted_at >= STATUS_SECONDS:
                 try:
-                    status = await asyncio.wait_for(asyncio.to_thread(serve.status), ANSWER_SECONDS)
+                    status: Any = await asyncio.wait_for(asyncio.to_thread(serve.status), ANSWER_SECONDS)
                 except (asyncio.TimeoutError, *RAY_FAILURES):
                     pass  # Replicas go on serving while Ray's controller is away, so the last count stands.
                 else:
@@ -163,9 +163,10 @@ def cluster_placements(settings: Settings) -> list[Placement]:
 
 
 def model_application(placement: Placement) -> Any:
+    router: dict[str, Any] = {"request_router_class": ROUTER}
     deployment = serve.deployment(ModelDeployment).options(
         name=placement.name,
-        request_router_config=RequestRouterConfig(request_router_class=ROUTER),
+        request_router_config=RequestRouterConfig(**router),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=1,  # at the first start; a replica that is lost later is always replaced

@@ -81,7 +81,7 @@ def _deployed(placements: Sequence[Placement], prefix: str, joined: bool) -> Ite
         for target in targets:
             serve.delete(target.name)
         if joined and not was_running and not serve.status().applications:
-            serve.shutdown()
+            serve.shutdown()  # type: ignore[no-untyped-call, unused-ignore]
 
 
 class Command:

@@ -47,6 +47,7 @@ class Relay:
         reader = asyncio.create_task(self._read(call))
 
         def leave() -> None:
+            self._exchange.routine = True  # as below
             self.fail(ClientDisconnect())
             reader.cancel()
 
@@ -111,6 +112,9 @@ class Relay:
                 call = replace(call, avoid=call.avoid | {failed})
         except Exception as failure:
             self.fail(failure)
+        except asyncio.CancelledError:  # which is also how Ray reports a call that it cancelled itself
+            self.fail(Unavailable("The request was cancelled on its way. Please retry.", headers=RETRY_AFTER))
+            raise
 
     async def _attempt(self, call: Call, may_retry: bool) -> str | None:
         """Gives the replica's name if its engine is dead and another should be tried."""

@@ -10,7 +10,7 @@ from openai_frontend.cluster.affinity import ranked, within_bound
 from openai_frontend.cluster.wire import Call
 
 
-class AffinityRouter(RequestRouter):
+class AffinityRouter(RequestRouter):  # type: ignore[misc, unused-ignore]
     queue_len_response_deadline_s = 1.0  # With Ray's 0.1, a busy moment would cost a conversation its cache.
 
     async def choose_replicas(

@@ -32,7 +32,7 @@ def keep_replica_on_loopback() -> None:
     """Once its constructor returns, a replica opens a port that unpickles requests, on every interface."""
     from ray.serve._private import replica
 
-    host = ray.util.get_node_ip_address()
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
     with suppress(ValueError):  # a host's name
         if ipaddress.ip_address(host).is_loopback:
             module: Any = replica

@@ -83,7 +83,8 @@ def process_of(fleet, nodes, replica):
 
 
 def endless(server, path="/v1/chat/completions", **fields):
-    body = {"model": NAME, "messages": [user("hi")], "stream": True, **fields}
+    said = "input" if path == "/v1/responses" else "messages"
+    body = {"model": NAME, said: [user("hi")], "stream": True, **fields}
     return server.http.stream("POST", path, json=body)
 
 
@@ -91,7 +92,9 @@ def test_ready_means_that_the_replicas_are_up_on_both_nodes(fleet, nodes):
     replicas = running(fleet.clients)
     assert len(replicas) == 2
     assert fleet.clients.http.get("/health/ready").status_code == 200
-    assert len({process_of(fleet, nodes, replica).ppid() for replica in replicas}) == 2
+    workers = [p for p in nodes.process.children(recursive=True) if p.name().startswith("ray::ServeRepl")]
+    assert len(workers) == 3
+    assert len({worker.ppid() for worker in workers}) == 2  # each node's raylet
 
 
 def test_the_real_model_answers(fleet):
@@ -185,7 +188,7 @@ def test_killing_a_replica_fails_only_the_streams_open_on_it_and_capacity_return
         message = clients.enter_context(
             endless(server, "/v1/messages", max_tokens=9999, prompt_cache_key=here)
         )
-        response = clients.enter_context(endless(server, "/v1/responses", input="hi", prompt_cache_key=here))
+        response = clients.enter_context(endless(server, "/v1/responses", prompt_cache_key=here))
         survivor = clients.enter_context(endless(server, prompt_cache_key=there, max_tokens=400))
         unsent = [pool.submit(server.chat, prompt_cache_key=here, max_tokens=400) for _ in range(2)]
         wait_until(lambda: running(server)[doomed] == 5)
@@ -210,7 +213,7 @@ def test_killing_a_replica_fails_only_the_streams_open_on_it_and_capacity_return
 def test_the_builder_serves_a_config_behind_rays_proxy(nodes, tmp_path):
     config = yaml.safe_load((ROOT / "deploy/ray/serve.yaml").read_text())
     [application] = config["applications"]
-    application["args"] = {"models": [replayed()], "keys": [{"name": "a", "key": "none"}]}
+    application["args"] = {"models": [replayed(replay_step_ms=20)], "keys": [{"name": "a", "key": "none"}]}
     application["deployments"] = [
         {"name": "ingress", "autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}
     ]
@@ -225,7 +228,7 @@ def test_the_builder_serves_a_config_behind_rays_proxy(nodes, tmp_path):
         reply = server.chat(max_tokens=5, stream=True)
         assert sse_data(reply.text)[-1] == "[DONE]"
         assert len(reply.headers.get_list("x-request-id")) == 1
-        with endless(server, max_tokens=8000, n=128):
+        with endless(server, max_tokens=8000):
             pass
         wait_until(lambda: 'status="499"' in server.http.get("/metrics").text)
     assert_on_loopback(nodes.process)
