@@ -140,16 +140,16 @@ def over_limit(server: Server) -> dict[str, Callable[[], bytes]]:
         "values": lambda: raw(CHAT, b"[" + b"{}," * 10_000_000 + b"1]"),
         "prompt of 30 MB": lambda: chat("word " * 6_000_000),
         "prompt just short of hopeless": lambda: chat("😀é " * 200_000),
-        "messages": lambda: chat(messages=[{"role": "user", "content": "a"}] * 200_000),
+        "messages": lambda: chat(messages=[{"role": "user", "content": "a"}] * 80_000),
         "content parts": lambda: chat(
-            messages=[{"role": "user", "content": [{"type": "text", "text": "a"}] * 300_000}]
+            messages=[{"role": "user", "content": [{"type": "text", "text": "a"}] * 80_000}]
         ),
         "n": lambda: chat(n=10**9),
-        "prompts": lambda: post(server, "/v1/completions", prompt=["a"] * 500_000),
-        "token ids": lambda: post(server, "/v1/completions", prompt=[1] * 900_000),
-        "stop strings": lambda: chat(stop=["a"] * 500_000),
-        "logit_bias": lambda: chat(logit_bias=dict.fromkeys(range(500_000), 1)),
-        "tools": lambda: chat(tools=TOOLS * 100_000),
+        "prompts": lambda: post(server, "/v1/completions", prompt=["a"] * 240_000),
+        "token ids": lambda: post(server, "/v1/completions", prompt=[1] * 240_000),
+        "stop strings": lambda: chat(stop=["a"] * 240_000),
+        "logit_bias": lambda: chat(logit_bias=dict.fromkeys(range(240_000), 1)),
+        "tools": lambda: chat(tools=TOOLS * 30_000),
         "schema": lambda: chat(response_format=schema),
     }
 

@@ -58,42 +58,60 @@ def check_certificate(settings: HttpSettings) -> None:
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Mends two gaps in uvicorn's fast protocol.
+    """Mends gaps in uvicorn's fast protocol.
 
-    It keeps a request's line and headers whatever their size, and of pipelined requests it tells only the
-    newest that the client has gone.
+    It waits for a request's headers for ever, keeps headers and trailers whatever their size, and of
+    pipelined requests it tells only the newest that the client has gone.
     """
 
-    _header_bytes: int | None = None  # None unless headers are being read
+    _bytes_of_no_body = 0  # received since the last piece of a body, or the last end of a request
+    _header_deadline: asyncio.TimerHandle | None = None
     _cycles: Sequence[RequestResponseCycle] = ()  # the requests that await their answers
 
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._header_bytes = 0
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # A balancer may open connections ahead of need, so a silent one counts as idle.
+        self._await_headers(self.timeout_keep_alive)
+
+    def data_received(self, data: bytes) -> None:
+        self._bytes_of_no_body += len(data)
+        super().data_received(data)
+        if self._bytes_of_no_body > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+        elif self._header_deadline is None and all(cycle.response_complete for cycle in self._cycles):
+            self._await_headers(self.timeout_keep_alive)  # These bytes stopped uvicorn's own idle timer.
 
     def on_headers_complete(self) -> None:
-        self._header_bytes = None
+        self._stop_deadline()
         if self.transport.is_closing():
             return
         super().on_headers_complete()
-        self._cycles = [
-            cycle for cycle in (*self._cycles, self.cycle) if cycle and not cycle.response_complete
-        ]
+        self._cycles = [c for c in (*self._cycles, self.cycle) if c and not c.response_complete]
         if len(self._cycles) > MAX_PIPELINED:
             self.transport.close()
 
+    def on_body(self, body: bytes) -> None:
+        self._bytes_of_no_body = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._bytes_of_no_body = 0
+        super().on_message_complete()
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_deadline()
         for cycle in self._cycles:
             cycle.disconnected = not cycle.response_complete
             cycle.message_event.set()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-            if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
-                self.send_400_response("The request's headers are too large.")
+    def _await_headers(self, seconds: float) -> None:
+        self._header_deadline = self.loop.call_later(seconds, self.transport.close)
+
+    def _stop_deadline(self) -> None:
+        if self._header_deadline:
+            self._header_deadline.cancel()
+            self._header_deadline = None
 
 
 class Listener(uvicorn.Server):

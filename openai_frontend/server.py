@@ -7,6 +7,7 @@ import gc
 import ipaddress
 import json
 import logging
+import os
 import resource
 import shlex
 import signal
@@ -25,6 +26,7 @@ from openai_frontend.settings import Settings
 logger = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.25
+YOUNG_OBJECTS = 10_000  # between collections; at Python's 700, most of them are still in use
 DEAD_SECONDS = 2.0  # how long health checks can see a dead engine before the process exits
 
 
@@ -93,6 +95,8 @@ class Server:
 
 def serve(settings: Settings) -> int:
     _allow_many_connections()
+    # While the models load there is nothing to drain, and a constructor may never return to unwind.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     server = Server(settings)
 
     async def run() -> int:
@@ -103,6 +107,7 @@ def serve(settings: Settings) -> int:
             # What was loaded lives for ever, and scanning it in a full collection would stall every stream.
             gc.collect()
             gc.freeze()
+            gc.set_threshold(YOUNG_OBJECTS)
             warn_if_exposed(settings)
             print(banner(server), flush=True)
             return await server.serve_until_stopped()

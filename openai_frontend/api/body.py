@@ -12,12 +12,14 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from openai_frontend.api.services import services_of
-from openai_frontend.errors import InvalidRequest, TimedOut, TooLarge
+from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.errors import InvalidRequest, RateLimited, TimedOut, TooLarge
 from openai_frontend.generation.limits import check_limit
 from openai_frontend.settings.server import LimitSettings
 
 BODY_TIMEOUT = 120.0  # seconds for a whole body to arrive
+LARGE_BODY = 1 << 20
+BUDGET_BODIES, LEAST_BUDGET = 16, 512 << 20  # all large bodies together: this many of the largest, or this
 PARSING_COST = 16  # bytes of JSON that cost as much as tokenizing one character
 
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
@@ -49,7 +51,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # a list that reports its fir
 
 async def read_body(request: Request) -> bytes:
     limit = services_of(request).settings.max_body_bytes
-    headers = request.scope["exchange"].headers
+    headers = exchange_of(request).headers
     declared = headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise _too_large(limit)
@@ -74,7 +76,7 @@ async def read_body(request: Request) -> bytes:
 
 
 async def _receive_all(request: Request, limit: int) -> bytes:
-    body = bytearray()
+    body, reserved = bytearray(), 0
     while True:
         message = await request.receive()
         if message["type"] == "http.disconnect":
@@ -82,8 +84,22 @@ async def _receive_all(request: Request, limit: int) -> bytes:
         body += message.get("body", b"")
         if len(body) > limit:
             raise _too_large(limit)
+        if len(body) >= reserved + LARGE_BODY:
+            _reserve(request, len(body) - reserved, limit)
+            reserved = len(body)
         if not message.get("more_body"):
             return bytes(body)
+
+
+def _reserve(request: Request, size: int, limit: int) -> None:
+    """Charge a large body to a budget for all of them, of which one caller may take half."""
+    held, exchange = services_of(request).large_bodies, exchange_of(request)
+    budget, caller = max(LEAST_BUDGET, BUDGET_BODIES * limit), exchange.caller.id
+    if held.total() + size > budget or held[caller] + size > budget // 2:
+        message = "The server is busy with other large requests. Please retry."
+        raise RateLimited(message, code="queue_full", headers={"retry-after": "1"})
+    held[caller] += size
+    exchange.cleanups.append(lambda: held.subtract({caller: size}))
 
 
 def _too_large(limit: int) -> TooLarge:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
@@ -21,6 +22,7 @@ class Services:
     registry: Registry
     operations: Operations
     pipeline: Pipeline
+    large_bodies: Counter[str] = field(default_factory=Counter)  # bytes that each caller's requests hold
 
     @classmethod
     def load(cls, settings: Settings) -> Services:

@@ -47,6 +47,8 @@ async def encode(pipeline: Pipeline, job: EncodeJob, exchange: Exchange) -> NDAr
     _check(job, model)
     model.admission.check_room(exchange.caller.id)
     size = INLINE_SIZE + sum(len(item) + len(job.query or "") for item in job.inputs)
+    most = pipeline.settings.max_body_bytes + INLINE_SIZE
+    check_limit(size, most, job.param, "characters, with the query counted for each document")
     inputs = await pipeline.workers.run(size, lambda: [_tokenize(item, job, model) for item in job.inputs])
     tokens = sum(len(item.token_ids) for item in inputs)
     await pipeline.reserve_tokens(exchange, tokens)

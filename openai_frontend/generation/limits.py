@@ -35,7 +35,8 @@ def check_limits(job: Job, limits: LimitSettings) -> None:
     if answer := job.output_format:
         check_limit(len(orjson.dumps(answer.value)), limits.max_schema_bytes, answer.param, "bytes")
     if isinstance(job.input, Conversation):
-        check_limit(len(job.input.messages), limits.max_messages, job.input_param, "messages")
+        turns = sum(1 + len(message.tool_calls) for message in job.input.messages)
+        check_limit(turns, limits.max_messages, job.input_param, "messages and past calls")
         if job.input.tools:
             _check_tools(job.input, limits, job.param("tools"))
 

@@ -27,13 +27,14 @@ class Workers:
     async def run(self, size: int, work: Callable[[], T]) -> T:
         if size < INLINE_SIZE:
             return work()
-        if self._pending >= MAX_PENDING or self._pending_size > MAX_PENDING_SIZE:
+        large = size >= LARGE_SIZE
+        if self._pending >= MAX_PENDING or (large and self._pending_size > MAX_PENDING_SIZE):
             message = "The server is busy with other large requests. Please retry."
             raise RateLimited(message, code="queue_full", headers={"retry-after": "1"})
         self._pending += 1
         self._pending_size += size
         try:
-            pool = self._large if size >= LARGE_SIZE else self._ordinary
+            pool = self._large if large else self._ordinary
             return await asyncio.get_running_loop().run_in_executor(pool, work)
         finally:
             self._pending -= 1

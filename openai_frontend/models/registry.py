@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -65,6 +68,8 @@ class Registry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.slots = [Slot(model) for model in settings.models]
+        self._building: set[Future[ServedModel]] = set()
+        self._closed = False
         self._names: dict[str, Name] = {}
         for slot in self.slots:
             for name, adapter in names_of(slot.settings, settings.lora_separator):
@@ -118,7 +123,7 @@ class Registry:
                 raise InvalidRequest(f"The model `{name}` is already loaded.", "model")
             slot.state = "loading"
             try:
-                slot.model = await asyncio.to_thread(self._build, slot)
+                slot.model = await self._build_aside(slot)
             except StartupError as error:
                 raise ApiError(
                     f"The model `{name}` could not be loaded: {error}", code="load_failed"
@@ -148,7 +153,31 @@ class Registry:
             logger.info("Unloaded %s", name)
 
     async def close(self) -> None:
+        self._closed = True
+        for building in self._building:
+            if not building.done():
+                building.set_exception(Unavailable("The server is shutting down."))
         await asyncio.gather(*(model.engine.close() for model in self.models()))
+
+    async def _build_aside(self, slot: Slot) -> ServedModel:
+        """On a daemon thread, so that a slow load cannot hold up the exit. Its child ends with us."""
+        if self._closed:
+            raise Unavailable("The server is shutting down.")
+        building: Future[ServedModel] = Future()
+
+        def build() -> None:
+            with suppress(InvalidStateError):  # `close` has answered already
+                try:
+                    building.set_result(self._build(slot))
+                except Exception as error:
+                    building.set_exception(error)
+
+        self._building.add(building)
+        threading.Thread(target=build, name="load", daemon=True).start()
+        try:
+            return await asyncio.wrap_future(building)
+        finally:
+            self._building.discard(building)
 
     def _build(self, slot: Slot) -> ServedModel:
         return load_model(slot.settings, in_child=runs_in_child(self._settings, slot.settings))

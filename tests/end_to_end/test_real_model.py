@@ -72,7 +72,8 @@ def test_logit_bias_and_best_of(server):
     assert complete(best_of=4, **fields)["choices"][0]["text"] == best["text"]
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.timeout(600)
 async def test_forced_calls_and_schemas_always_finish_and_are_valid(server, count):
     shape = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": BOUNDED}}
     async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:

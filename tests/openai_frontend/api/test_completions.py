@@ -22,6 +22,7 @@ def complete(server, prompt, **fields):
     return server.http.post("/v1/completions", json={"model": NAME, "prompt": prompt, **fields})
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's, about this route
 def test_every_form_of_prompt(server):
     alpha, beta = (hf_tokenizer().encode(text) for text in ("alpha", "beta"))
     for prompt in ("alpha", ["alpha"], alpha, [alpha]):

@@ -170,3 +170,17 @@ async def test_a_stream_interval_gathers_tokens_after_the_first():
             4,
             1,
         ]
+
+
+def test_connections_that_never_finish_their_headers_are_closed():
+    with replay([], "--keep-alive-timeout", "1", "--replay-step-ms", "100") as server, ExitStack() as stack:
+        address = ("127.0.0.1", server.http.base_url.port)
+        silent, halting, reused = (
+            stack.enter_context(socket.create_connection(address, 60)) for _ in range(3)
+        )
+        halting.sendall(b"GET /hea")
+        reused.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        wait_until(lambda: reused.recv(1000).endswith(b"}"))
+        reused.sendall(b"GET /hea")
+        assert server.chat(max_tokens=15).status_code == 200  # outlasts the timeout, but is not idle
+        assert [read_all(connection) for connection in (silent, halting, reused)] == [""] * 3

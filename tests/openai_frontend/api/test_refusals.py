@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from openai_frontend.api import body
 from openai_frontend.api.body import parse_json
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.settings.server import LimitSettings
-from tests.support.server import NAME, replay
+from tests.support.server import NAME, replay, wait_until
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 PATH = "/v1/chat/completions"
@@ -44,6 +45,7 @@ def schema_format(schema):
         ({"messages": [{"content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "king", "content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": "a"}] * 10_001}, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": [TOOL] * 10_000}]}, "messages"),
         ({"content": 5}, "messages[0].content"),
         ({"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, "messages[0].content[0]"),
         ({"content": [{"type": "text", "text": "a"}, {"type": "input_audio"}]}, "messages[0].content[1]"),
@@ -180,10 +182,24 @@ def test_every_error_has_openais_body(server, method, path, content, status):
     assert response.headers["x-request-id"]
 
 
-def test_endless_headers_are_cut_off(server):
+@pytest.mark.parametrize(
+    "start",
+    [b"GET /health HTTP/1.1\r\n", b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n"],
+)
+def test_endless_headers_and_trailers_are_cut_off(server, start):
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=30) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nx-padding: " + b"a" * 140_000)
+        connection.sendall(start + b"x-padding: " + b"a" * 140_000)
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_large_bodies_share_a_budget(server, monkeypatch):
+    monkeypatch.setattr(body, "LEAST_BUDGET", 0)
+    monkeypatch.setattr(body, "BUDGET_BODIES", 1)
+    padded = json.dumps({"prompt": "a"}).ljust
+    assert server.http.post("/tokenize", content=padded(3_900_000)).status_code == 429
+    for _ in range(3):
+        wait_until(lambda: server.services.large_bodies.total() == 0)
+        assert server.http.post("/tokenize", content=padded(1_900_000)).status_code == 200
 
 
 def depth(value):
@@ -194,13 +210,15 @@ def depth(value):
 tricky = st.text('[]{}",\\a')
 
 
-@given(
-    st.recursive(tricky, lambda inner: st.lists(inner) | st.dictionaries(tricky, inner)), st.integers(1, 4)
-)
+def nested(inner):
+    return st.lists(inner) | st.dictionaries(tricky, inner)
+
+
+@given(st.recursive(tricky, nested), st.integers(1, 4))
 def test_the_depth_limit_counts_structure_and_not_strings(value, limit):
-    body, limits = json.dumps(value).encode(), LimitSettings(max_json_depth=limit)
+    data, limits = json.dumps(value).encode(), LimitSettings(max_json_depth=limit)
     if depth(value) <= limit:
-        assert parse_json(body, limits) == value
+        assert parse_json(data, limits) == value
     else:
         with pytest.raises(InvalidRequest, match="nested deeper"):
-            parse_json(body, limits)
+            parse_json(data, limits)

@@ -1,12 +1,14 @@
 """Several models in one server, and loading and unloading them, on the replay engine."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
 from engine.errors import StartupError
+from openai_frontend.errors import Unavailable
 from openai_frontend.models.registry import Registry
 from openai_frontend.settings import Settings
 from openai_frontend.settings.model import ModelSettings
@@ -91,3 +93,15 @@ def test_an_adapter_cannot_take_a_models_name():
         Registry(
             Settings(models=(ModelSettings(model="a"), ModelSettings(model="b", lora_modules={"a": "x"})))
         )
+
+
+async def test_closing_does_not_wait_for_a_load(monkeypatch):
+    registry = Registry(Settings(models=(ModelSettings(model="a"),), model_control_mode="explicit"))
+    stuck = threading.Event()
+    monkeypatch.setattr(registry, "_build", lambda slot: stuck.wait(60))
+    loading = asyncio.ensure_future(registry.load("a"))
+    await asyncio.sleep(0)
+    await registry.close()
+    with pytest.raises(Unavailable):
+        await loading
+    stuck.set()

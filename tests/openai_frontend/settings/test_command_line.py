@@ -57,9 +57,9 @@ def simple_settings():
 @pytest.mark.parametrize(("setting", "value"), list(simple_settings()))
 def test_a_setting_is_a_flag_a_variable_and_a_key(setting, value):
     ways = [
-        parse_settings(["m", setting.flag, str(value)]),
-        parse_settings(["m"], {setting.variable: str(value)}),
-        settings_from_mapping({"model": "m", setting.name: value}),
+        parse_settings(["m", "--ray", setting.flag, str(value)]),
+        parse_settings(["m", "--ray"], {setting.variable: str(value)}),
+        settings_from_mapping({"model": "m", "ray": True, setting.name: value}),
     ]
     assert [value_of(settings, setting.name) for settings in ways] == [value] * 3
 
