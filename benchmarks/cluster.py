@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -29,6 +30,7 @@ STEP_MS = 20
 FIXED = {"max_batch_size": CAPACITY, "replay_step_ms": STEP_MS}
 MODELS: dict[str, dict[str, Any]] = {"one": FIXED, "four": {**FIXED, "replicas": 4}}
 MODELS["open"] = {"replay_step_ms": STEP_MS}
+WARM_SECONDS, WINDOW_SECONDS = 6, 30
 MIN_SCALING, MIN_AFFINITY = 3.5, 0.9
 # The fleet of the estimate: for each of 1,000 GPUs, and the share of a core that an ingress may use.
 GPUS, TOKENS_PER_SECOND, TOKENS_PER_REPLY, HEADROOM = 1000, 2500, 250, 0.7
@@ -111,17 +113,19 @@ class Load:
         await asyncio.gather(*(client() for _ in range(number)))
 
     async def throughput(self, model: str, replicas: int) -> float:
-        """Tokens a second from a cold start to the last reply, with two clients for each place."""
-        clients, tokens = 2 * CAPACITY * replicas, 100
-        await self.clients(clients, 1, lambda: self.ask(model, self.opening(), 1))
-        waiting, began = iter(range(8 * clients)), time.monotonic()
+        """Tokens a second in the replies that end within a steady window, with two clients for each place."""
+        lengths, counted = random.Random(0), []
+        opens = time.monotonic() + WARM_SECONDS
 
         async def work() -> None:
-            for _ in waiting:
+            while time.monotonic() < opens + WINDOW_SECONDS:
+                tokens = lengths.randint(50, 150)
                 await self.ask(model, self.opening(), tokens)
+                if opens <= time.monotonic() < opens + WINDOW_SECONDS:
+                    counted.append(tokens)
 
-        await self.clients(clients, 1, work)
-        return 8 * clients * tokens / (time.monotonic() - began)
+        await self.clients(2 * CAPACITY * replicas, 1, work)
+        return sum(counted) / WINDOW_SECONDS
 
     async def affinity(self) -> float:
         """The share of follow-up turns that reach the last turn's replica, with half of all places in use."""

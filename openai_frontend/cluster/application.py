@@ -60,6 +60,7 @@ class ModelDeployment(Replica):
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it.
         name = _enter_worker(settings, has_weights(settings.models[0]))
         super().__init__(await asyncio.to_thread(Services.load, settings), name)
+        self._stack.push_async_callback(self._services.close)
         await self.open()
         gc.collect()
         gc.freeze()

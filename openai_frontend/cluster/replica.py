@@ -92,7 +92,6 @@ class Replica:
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
 
     async def open(self) -> None:
-        self._stack.push_async_callback(self._services.close)
         await self._stack.enter_async_context(self._app.router.lifespan_context(self._app))
 
     async def close(self) -> None:

@@ -37,6 +37,8 @@ def ray_env():
 @pytest.fixture(scope="session")
 def nodes(ray_env):
     env = {**ray_env, **LOOPBACK, **NO_REPORTS, "RAY_AUTH_MODE": "token", "RAY_worker_niceness": "0"}
+    # On a busy machine, Serve would kill a proxy that takes over five seconds to start.
+    env |= {f"RAY_SERVE_PROXY_{check}_CHECK_TIMEOUT_S": "120" for check in ("READY", "HEALTH")}
     ready, log = (Path(env["RAY_TMPDIR"], name) for name in ("ready", "nodes.log"))
     ready.touch()
     command = [sys.executable, "-m", "tests.openai_frontend.cluster.nodes", ready]

@@ -12,9 +12,35 @@ import pytest
 from tests.support import server as support
 
 
+class Seen:
+    """From outside, metrics show whether any request reached an engine, and nothing more."""
+
+    reached = None
+
+    def __bool__(self):
+        return self._inside() if self.reached is None else self.reached
+
+    def _inside(self, *_):
+        pytest.skip("looks inside the server")
+
+    __len__ = __iter__ = __getitem__ = __eq__ = __getattr__ = _inside
+
+
 class Remote(support.Clients):
+    @contextmanager
+    def engine_requests(self):
+        seen, before = Seen(), self._prompt_tokens()
+        yield seen
+        seen.reached = self._prompt_tokens() != before
+
+    def _prompt_tokens(self):
+        lines = self.http.get("/metrics").text.splitlines()
+        counts = {line for line in lines if line.startswith("openai_frontend_prompt_tokens_total")}
+        assert len(counts) >= 2
+        return counts
+
     def __getattr__(self, name):
-        if name in ("engine_requests", "live_requests", "model", "on_loop", "services", "urls"):
+        if name in ("live_requests", "model", "on_loop", "services", "urls"):
             pytest.skip("looks inside the server")
         raise AttributeError(name)
 

@@ -63,6 +63,7 @@ def direct(services):
 async def opened(stack, settings, direct):
     for replica in direct.replicas:
         await replica.open()
+        stack.push_async_callback(replica.close)
     ingress = Ingress(settings, [direct], "ingress")
     await stack.enter_async_context(ingress.opened())
     client = httpx.AsyncClient(transport=httpx.ASGITransport(ingress.app), base_url="http://ingress")
