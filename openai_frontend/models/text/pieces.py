@@ -18,6 +18,7 @@ from openai_frontend.models.text.prompt import Prompt, well_formed
 from openai_frontend.models.text.samples import samples
 
 _SHORTEST_PIECE = 64  # characters; a smaller piece costs more to look up than it saves
+_SHORTEST_KEPT = 4096  # characters; shorter prompts are quick to encode, and would only crowd out long ones
 _SLICE = 1 << 16  # ids made into Python objects between two chances for another thread to run
 
 
@@ -46,7 +47,8 @@ class PieceEncoder:
             piece = self.cache.get(key)
             if piece is None:
                 piece = self._encode_piece(well_formed(key[1]), key[2])
-                self.cache.put(key, piece)
+                if len(text) >= _SHORTEST_KEPT:
+                    self.cache.put(key, piece)
             extend(ids, piece)
         return ids
 

@@ -138,13 +138,16 @@ def test_only_the_new_turn_is_encoded_and_salts_share_nothing(load, monkeypatch)
     monkeypatch.setattr(
         tokenizer._encoder, "encode", lambda text, wrap: seen.append(text) or encode(text, wrap)
     )
-    first, second, third = (f"<|im_start|>user\n{word * 40}" for word in ("one ", "two ", "three "))
+    first, second, third = (f"<|im_start|>user\n{word * 600}" for word in ("one ", "two ", "three "))
     tokenizer.encode_prompt(Prompt(first + second), "a").clear()
     assert tokenizer.encode_prompt(Prompt(first + second + third), "a") == tokenizer.hf.encode(
         first + second + third
     )
     tokenizer.encode_prompt(Prompt(first), "b")
     assert seen == [first, second, third, first]
+    held = tokenizer._pieces.cache.bytes
+    tokenizer.encode_prompt(Prompt(first), "a short prompt")
+    assert tokenizer._pieces.cache.bytes == held
 
 
 def test_the_cache_keeps_to_its_bound_and_drops_the_least_recently_used():
