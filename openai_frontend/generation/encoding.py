@@ -57,8 +57,8 @@ async def encode(pipeline: Pipeline, job: EncodeJob, exchange: Exchange) -> NDAr
     ticket = Ticket(
         exchange.caller.id,
         1,
-        lambda: admitted.done() or admitted.set_result(None),
-        lambda error: admitted.done() or admitted.set_exception(error),
+        lambda: None if admitted.done() else admitted.set_result(None),
+        lambda error: None if admitted.done() else admitted.set_exception(error),
     )
     exchange.queued_at = monotonic()
     try:

@@ -151,7 +151,7 @@ class GenerationRequest(Schema):
                 logit_bias=_by_token_id((self.logit_bias or {}).items()),
                 stop_token_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,
-                **options,  # type: ignore[arg-type]
+                **options,
             ),
         }
 
