@@ -32,4 +32,4 @@ def test_the_api_suite_passes(nodes):
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     print(result.stdout[-20_000:], result.stderr[-2000:])
     assert result.returncode == 0
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= 150
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= 250
