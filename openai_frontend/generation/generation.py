@@ -13,6 +13,7 @@ from engine.stream import Stream
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.choice import Choice
 from openai_frontend.generation.events import Answer, Update, Usage, answer_of
+from openai_frontend.generation.pacing import Pacer
 from openai_frontend.generation.plan import Plan
 from openai_frontend.models.admission import Ticket
 from openai_frontend.operations.exchange import Exchange
@@ -30,6 +31,7 @@ class Generation:
         plan: Plan,
         exchange: Exchange,
         observe_gap: Callable[[float, int], None],
+        pacer: Pacer,
         max_backlog: int,
     ) -> None:
         self.plan = plan
@@ -37,6 +39,7 @@ class Generation:
         self.done = False
         self.interval = 1  # tokens to gather before the reader is woken, once the first have gone
         self._observe_gap = observe_gap
+        self._pacer = pacer
         self._max_backlog = max_backlog
         self._loop = asyncio.get_running_loop()
         self._ticket = Ticket(exchange.caller.id, len(plan.requests), self._start_choice, self.fail)
@@ -56,7 +59,8 @@ class Generation:
     def start(self, cache_key: bytes | None) -> None:
         """Answer from the response cache, or join the queue, which may refuse."""
         replies = self.plan.model.replies
-        self.exchange.cleanups.append(self.close)
+        self._pacer.join()
+        self.exchange.cleanups += (self._pacer.leave, self.close)
         if cache_key and replies:
             reply = replies.get(cache_key)
             self.exchange.cache_hit = reply is not None
@@ -108,6 +112,8 @@ class Generation:
         self._sending = True
         updates = []
         now = monotonic()
+        if now > self._pacer.next_look:
+            self._pacer.look(now)
         for index in ready:
             stream = self._streams[index]
             step = stream.take()
@@ -184,6 +190,12 @@ class Generation:
                 message = f"This stream was cut off: its reader fell {self._max_backlog} tokens behind."
                 self.fail(InvalidRequest(message, code="reader_too_slow"))
         elif self.interval > 1 and self._last_tokens_at[index] and stream.backlog < self.interval:
+            return
+        elif index in self._ready:
+            return  # Its reader is on the way.
+        elif (spacing := self._pacer.spacing) and monotonic() - self._last_tokens_at[index] < spacing:
+            self._ready[index] = None
+            self._pacer.hold(self.wake)
             return
         self._ready[index] = None
         self.wake()

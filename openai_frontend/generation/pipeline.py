@@ -11,6 +11,7 @@ from openai_frontend.generation.constraints import callable_tools, is_constraine
 from openai_frontend.generation.generation import Generation
 from openai_frontend.generation.job import Job
 from openai_frontend.generation.limits import check_limits
+from openai_frontend.generation.pacing import Pacer
 from openai_frontend.generation.plan import Plan, make_plan
 from openai_frontend.generation.prompts import Prompt, input_size, tokenize
 from openai_frontend.generation.sampling import choose_sampling
@@ -39,6 +40,7 @@ class Pipeline:
         self.settings = settings
         self._registry = registry
         self._operations = operations
+        self._pacer = Pacer()
         self.workers = Workers()
         self.draining = False
 
@@ -82,7 +84,7 @@ class Pipeline:
         if exchange.caller.tokens_per_minute:
             await self.reserve_tokens(exchange, _expected_tokens(plan, sampling.max_tokens))
         observe_gap = self._operations.gap_observer(model)
-        generation = Generation(plan, exchange, observe_gap, self.settings.max_backlog_tokens)
+        generation = Generation(plan, exchange, observe_gap, self._pacer, self.settings.max_backlog_tokens)
         generation.start(_cache_key(plan) if model.replies else None)
         return generation
 
