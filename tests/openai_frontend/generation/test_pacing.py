@@ -43,6 +43,7 @@ def test_a_spaced_stream_has_the_same_text_in_fewer_events(monkeypatch):
     with replay() as server:
         plain = server.chat(max_tokens=300).json()
         monkeypatch.setattr(pacing, "CROWD", 0)
-        monkeypatch.setattr(pacing.Pacer, "look", lambda pacer, now: setattr(pacer, "spacing", 1.0))
+        monkeypatch.setattr(pacing.Pacer, "look", lambda pacer, now: None)
+        server.services.pipeline._pacer.spacing = 1.0
         assert comparable(collect_chat(server, max_tokens=300)) == comparable(plain)
         assert server.chat(max_tokens=300, stream=True).text.count("data: ") < 50
