@@ -30,7 +30,7 @@ class ModelSettings:
     reasoning_parser: Literal["auto", "think", "none"] = option("auto", "how reasoning is marked")
     default_max_tokens: int | None = option(
         None,
-        "the output limit of a request that sets none (default: the rest of the context)",
+        "the output limit of a request that sets none (default: for chat, the rest of the context)",
         "N",
         minimum=1,
     )

@@ -192,7 +192,9 @@ def _against_reference(
     verdicts = []
     for answer in answers:
         ids = prompt_ids(answer.prompt, plan.tokenizer)
-        if answer.token_ids:
+        # The reference follows only the tokens that it is given, so it would not miss those of an early stop.
+        given = answer.token_ids
+        if given and (len(given) >= limit or given[-1] in _ending_ids(plan)):
             verdicts.append(judge.compare(answer, reference.along(ids, answer), followed=True))
         else:
             verdicts.append(

@@ -61,9 +61,9 @@ class InferenceService:
             self._services.operations.authenticate(exchange, access)
             if answer is None:
                 raise catalog.missing_extension(method.name)
-            raw = await _read_one(context)
-            # Anybody may ask for health, and the question has no fields, so it is not parsed.
-            message = None if access == "health" else await call.parse(method.input_type.name, raw)
+            message = None
+            if access != "health":  # Anybody may ask that, and the question has no fields, so it is not read.
+                message = await call.parse(method.input_type.name, await _read_one(context))
             response: bytes = (await answer(message, exchange)).SerializeToString()
         await call.finish(exchange)  # which raises if the request failed
         return response

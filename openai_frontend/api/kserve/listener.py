@@ -16,6 +16,7 @@ from openai_frontend.settings import Settings
 FLAG = "--kserve-grpc-port"
 STOP_SECONDS = 1.0  # for the last errors to be sent; the drain came before
 PING_SECONDS = 60  # between pings to a client that has open calls, and for its answer
+MAX_CALLS = 8192  # open at once; gRPC refuses further ones with RESOURCE_EXHAUSTED
 LARGEST_OPTION = 2**31 - 1
 
 
@@ -55,6 +56,7 @@ async def grpc_server(services: Services) -> AsyncIterator[str]:
     }
     server = grpc.aio.server(
         handlers=[InferenceService(services).handler()],
+        maximum_concurrent_rpcs=MAX_CALLS,
         options=[(name, min(value, LARGEST_OPTION)) for name, value in options.items()],
     )
     address = _address(settings.host, settings.kserve_grpc_port)

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -136,6 +137,19 @@ class TestRealModel:
         save_file(weights, copy / "model.safetensors", {"format": "pt"})
         yield copy
         shutil.rmtree(copy)
+
+    def test_an_engine_that_is_right_but_stops_early_fails(self, run, monkeypatch):
+        from openai_frontend.verify import command
+
+        answer = command._answer
+
+        async def stop_early(engine, plan, prompt, request):
+            return await answer(
+                engine, plan, prompt, replace(request, sampling=replace(request.sampling, max_tokens=1))
+            )
+
+        monkeypatch.setattr(command, "_answer", stop_early)
+        assert run(model_folder(SMOL), *self.FLOAT32, "--max-tokens", 3)[0] == 1
 
     def test_the_embedded_engine_passes_to_four_decimals(self):
         command = [
