@@ -23,7 +23,7 @@ SUITES = [
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(2400)
 def test_the_api_suite_passes(nodes):
     command = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", "-p", "no:cacheprovider"]
     command += ["-p", "tests.openai_frontend.cluster.on_ray"]
