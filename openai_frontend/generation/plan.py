@@ -107,7 +107,7 @@ def _check_scores(job: Job, scores: int) -> None:
 def _remote_text(prompt: Prompt, model: GeneratingModel) -> str:
     """The prompt for an engine that tokenizes by itself, and so adds whatever the tokenizer puts in front."""
     text = model.tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text
-    return text.removeprefix(model.tokenizer.decode(model.tokenizer.encode("", True)[:1]))
+    return model.tokenizer.without_start(text)
 
 
 def _hidden_ids(job: Job, model: GeneratingModel, parsed: bool) -> frozenset[int]:

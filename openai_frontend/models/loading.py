@@ -35,6 +35,12 @@ class Plan:
     tokenizer: Tokenizer
     config: EngineConfig
 
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The tokenizer's end of turn, then the model's own."""
+        ends = (self.tokenizer.eos_token_id, *self.metadata.eos_token_ids)
+        return tuple(dict.fromkeys(token for token in ends if token is not None and token >= 0))
+
 
 def plan_model(settings: ModelSettings) -> Plan:
     folder, tokenizer_folder = _folders(settings)
@@ -133,13 +139,12 @@ def _load_generating(plan: Plan, common: dict[str, Any], in_child: bool) -> Gene
         logger.warning(
             "%s: this engine cannot apply the default %s", settings.names[0], ", ".join(sorted(ignored))
         )
-    ends = (tokenizer.eos_token_id, *plan.metadata.eos_token_ids)
     return GeneratingModel(
         engine=engine,
         admission=_admission(settings, engine.description.max_batch_size),
         template=template,
         syntax=syntax,
-        eos_token_ids=tuple(dict.fromkeys(token for token in ends if token is not None and token >= 0)),
+        eos_token_ids=plan.eos_token_ids,
         replies=ReplyCache(settings.response_cache_bytes) if settings.response_cache_bytes else None,
         **common,
     )

@@ -37,10 +37,5 @@ def built_in_prompts(tokenizer: Tokenizer) -> list[str]:
     return prompts
 
 
-def without_start(prompt: str, tokenizer: Tokenizer) -> str:
-    """Less the token that the tokenizer puts in front, which a chat template writes too."""
-    return prompt.removeprefix(tokenizer.decode(tokenizer.encode("", True)[:1]))
-
-
 def prompt_ids(prompt: str, tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode(without_start(prompt, tokenizer), True)
+    return tokenizer.encode(tokenizer.without_start(prompt), True)

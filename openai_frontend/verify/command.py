@@ -21,7 +21,7 @@ from openai_frontend.models.loading import Plan, plan_model
 from openai_frontend.settings.command_line import read_model_settings
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.verify import files
-from openai_frontend.verify.answers import Answer, built_in_prompts, prompt_ids, without_start
+from openai_frontend.verify.answers import Answer, built_in_prompts, prompt_ids
 from openai_frontend.verify.compare import TOLERANCES, Judge, Tolerance, Verdict
 from openai_frontend.verify.report import Report
 
@@ -114,11 +114,6 @@ def _length(answer: Answer, plan: Plan) -> int:
     return len(answer.token_ids) or len(plan.tokenizer.encode(answer.text, False)) + SLACK
 
 
-def _ending_ids(plan: Plan) -> tuple[int, ...]:
-    ends = (plan.tokenizer.eos_token_id, *plan.metadata.eos_token_ids)
-    return tuple(dict.fromkeys(token for token in ends if token is not None and token >= 0))
-
-
 def _run_engine(plan: Plan, questions: list[tuple[str, int]]) -> list[Answer]:
     """All at once, as a server would, since batching is where engines go wrong."""
     engine = load_engine(plan.config, plan.tokenizer.hf)
@@ -154,9 +149,9 @@ def _request(engine: Engine, plan: Plan, prompt: str, limit: int) -> Request:
         temperature=0.0,
         logprobs=min(RIVALS, description.max_logprobs) if "logprobs" in description.features else None,
         prompt_logprobs=0 if "prompt_logprobs" in description.features else None,
-        eos_token_ids=_ending_ids(plan),
+        eos_token_ids=plan.eos_token_ids,
     )
-    text = without_start(prompt, plan.tokenizer) if description.text_level else None
+    text = plan.tokenizer.without_start(prompt) if description.text_level else None
     return Request(ids, sampling, prompt_text=text)
 
 
@@ -194,11 +189,11 @@ def _against_reference(
         ids = prompt_ids(answer.prompt, plan.tokenizer)
         # The reference follows only the tokens that it is given, so it would not miss those of an early stop.
         given = answer.token_ids
-        if given and (len(given) >= limit or given[-1] in _ending_ids(plan)):
+        if given and (len(given) >= limit or given[-1] in plan.eos_token_ids):
             verdicts.append(judge.compare(answer, reference.along(ids, answer), followed=True))
         else:
             verdicts.append(
-                judge.compare(answer, reference.alone(answer.prompt, ids, limit, _ending_ids(plan)))
+                judge.compare(answer, reference.alone(answer.prompt, ids, limit, plan.eos_token_ids))
             )
     return verdicts
 

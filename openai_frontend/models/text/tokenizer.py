@@ -53,6 +53,10 @@ class Tokenizer:
         detokenizer = self.detokenizer()
         return detokenizer.feed(list(ids)) + detokenizer.flush()
 
+    def without_start(self, text: str) -> str:
+        """Less the token that the tokenizer puts in front, which a chat template writes too."""
+        return text.removeprefix(self.decode(self.encode("", True)[:1]))
+
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text: nothing, if it only pads the model's vocabulary."""
         return self._vocabulary.token_bytes(token_id)
