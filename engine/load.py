@@ -13,6 +13,13 @@ from engine.protocol import Encoder, Engine
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+MODULES = {
+    "tensorrt-llm": "engine.trtllm",
+    "embedded": "engine.local",
+    "replay": "engine.replay",
+    "triton": "engine.remote_triton",
+}
+
 
 def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Engine:
     """Build a generating engine in this process. Blocks until it is ready, or raises `StartupError`."""
@@ -20,8 +27,7 @@ def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Eng
         raise missing_extra("The embedded engine needs PyTorch, which", "embedded")
     if config.kind == "triton" and find_spec("tritonclient") is None:
         raise missing_extra("The triton engine needs tritonclient, which", "triton")
-    module = {"tensorrt-llm": "trtllm", "triton": "remote_triton"}.get(config.kind, config.kind)
-    engine: Engine = import_module(f"engine.{module}").load(config, tokenizer)
+    engine: Engine = import_module(MODULES[config.kind]).load(config, tokenizer)
     return engine
 
 

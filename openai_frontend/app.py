@@ -26,8 +26,8 @@ from openai_frontend.api import (
     sagemaker,
     tokenization,
 )
-from openai_frontend.api.errors import ErrorBody
-from openai_frontend.api.gateway import Gateway
+from openai_frontend.api.http.errors import ErrorBody
+from openai_frontend.api.http.gateway import Gateway
 from openai_frontend.api.services import Services
 from openai_frontend.errors import InvalidRequest, NotFound
 

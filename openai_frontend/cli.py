@@ -6,8 +6,8 @@ import argparse
 import os
 import sys
 
-from engine.errors import StartupError
 from openai_frontend import verify, version
+from openai_frontend.errors import StartupError
 from openai_frontend.settings.command_line import Parser, add_serve_arguments, read_settings
 
 

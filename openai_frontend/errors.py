@@ -11,6 +11,8 @@ ApiError                   500
 ├── TooLarge               413
 ├── RateLimited            429
 └── Unavailable            503
+
+`StartupError` reaches the operator instead. Engines raise it too, so it is defined in `engine.errors`.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ import logging
 from collections.abc import Mapping
 
 from engine.errors import EngineError, EngineUnavailable, RequestRejected
+from engine.errors import StartupError as StartupError
 
 logger = logging.getLogger(__name__)
 

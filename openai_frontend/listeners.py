@@ -14,7 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.settings.server import HttpSettings
 
 BACKLOG = 4096

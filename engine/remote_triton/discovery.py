@@ -10,7 +10,7 @@ from engine.remote_triton.backend import Backend
 from engine.remote_triton.executor import Pipeline, TokenModel
 from engine.remote_triton.llm_backends import LlmApi, Vllm
 from engine.remote_triton.model import read_model
-from engine.tensors import TensorError
+from engine.remote_triton.tensors import TensorError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

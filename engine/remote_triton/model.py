@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tritonclient.grpc import InferInput
 
-from engine.tensors import DATATYPES, TensorError, from_bytes, from_json
+from engine.remote_triton.tensors import DATATYPES, TensorError, from_bytes, from_json
 
 Values = dict[str, Any]  # by input name: a scalar, a flat list, or an array; all without a batch dimension
 Outputs = dict[str, list[Any]]  # by output name, flattened

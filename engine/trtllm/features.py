@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from engine.protocol import Feature
 from engine.trtllm.library import Library
-from engine.trtllm.options import Plan
+from engine.trtllm.options import LlmOptions
 
 # The default sampler gained seeds, min_p and penalties one by one during the 1.3 pre-releases. This is the
 # first release taken to have them all; for an earlier one, refusing is better than ignoring.
@@ -30,7 +30,7 @@ class Abilities:
     needs_seed: bool  # without one, every request draws the same numbers
 
 
-def detect(library: Library, plan: Plan) -> Abilities:
+def detect(library: Library, plan: LlmOptions) -> Abilities:
     cpp_sampler = plan.prebuilt or plan.limits.sampler_type == "TRTLLMSampler"
     complete = cpp_sampler or library.version >= COMPLETE_SAMPLER
     scores_every_token = "logprobs_mode" in library.sampling_fields  # one change brought both

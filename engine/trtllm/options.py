@@ -51,7 +51,7 @@ class Limits(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class LlmOptions:
     options: dict[str, Any]  # plain data
     limits: Limits
     prebuilt: bool  # the folder holds a TensorRT engine, not a checkpoint
@@ -60,7 +60,7 @@ class Plan:
     max_batch_size: int
 
 
-def make_plan(config: EngineConfig) -> Plan:
+def make_plan(config: EngineConfig) -> LlmOptions:
     model_config = _read_model_config(config.model)
     build = model_config.get("build_config") if "pretrained_config" in model_config else None
     model_config = model_config.get("pretrained_config", model_config)
@@ -89,7 +89,9 @@ def make_plan(config: EngineConfig) -> Plan:
     batch = _least(limits.max_batch_size or DEFAULT_BATCH_SIZE, built.get("max_batch_size"))
     batch *= limits.pipeline_parallel_size  # each stage, and each data-parallel rank, holds a batch
     batch *= limits.tensor_parallel_size if limits.enable_attention_dp else 1
-    return Plan(options, limits, build is not None, context, prompt if prompt < context else None, batch)
+    return LlmOptions(
+        options, limits, build is not None, context, prompt if prompt < context else None, batch
+    )
 
 
 def validation_summary(error: ValidationError) -> str:

@@ -21,7 +21,7 @@ from engine.trtllm.adapter import TrtllmEngine
 from engine.trtllm.blocking import force_exit_if_stuck, in_daemon_thread
 from engine.trtllm.features import detect
 from engine.trtllm.library import Library, import_library, require_installed
-from engine.trtllm.options import Plan, make_plan, validation_summary
+from engine.trtllm.options import LlmOptions, make_plan, validation_summary
 from engine.trtllm.stats import StatsPoller
 from engine.trtllm.submission import MAX_LOGPROBS, Submitter
 
@@ -57,7 +57,7 @@ def load(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Engine:
     )
 
 
-def _construct(plan: Plan) -> tuple[Library, Any]:
+def _construct(plan: LlmOptions) -> tuple[Library, Any]:
     library = import_library()
     llm_class = library.llm_class(plan.prebuilt)
     logger.info("Starting TensorRT-LLM %s on %s", library.version, plan.options["model"])

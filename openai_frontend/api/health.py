@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 from starlette.requests import Request
 
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.services import services_of
 from openai_frontend.errors import Unavailable
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.services import services_of
 from openai_frontend.operations.metrics import CONTENT_TYPE
 

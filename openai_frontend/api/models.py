@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 
 from engine.config import EngineKind, Task
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.services import exchange_of, services_of
 from openai_frontend.models.served import GeneratingModel, ServedModel
 

@@ -12,14 +12,14 @@ from starlette.responses import Response
 
 from engine.config import Task
 from openai_frontend.api import chat, completions, embeddings, health
-from openai_frontend.api.body import PARSING_COST, Schema, validate
 from openai_frontend.api.chat.schema import ChatRequest
 from openai_frontend.api.completions.schema import CompletionRequest
 from openai_frontend.api.embeddings.schema import EmbeddingRequest, RerankRequest
-from openai_frontend.api.kserve.answers import answer_generate, answer_infer, read_payload
+from openai_frontend.api.http.body import PARSING_COST, Schema, validate
+from openai_frontend.api.http.replies import JsonReply
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.kserve.bodies import LENGTH_HEADER
-from openai_frontend.api.replies import JsonReply
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.kserve.http import answer_generate, answer_infer, read_payload
 from openai_frontend.api.services import exchange_of, services_of
 from openai_frontend.errors import InvalidRequest
 

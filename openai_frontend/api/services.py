@@ -10,7 +10,7 @@ from starlette.requests import Request
 from openai_frontend.generation.pipeline import Pipeline
 from openai_frontend.models.registry import Registry
 from openai_frontend.operations.exchange import Exchange
-from openai_frontend.operations.operations import Operations
+from openai_frontend.operations.lifetime import Operations
 from openai_frontend.settings import Settings
 
 

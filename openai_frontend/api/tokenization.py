@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 from starlette.requests import Request
 
-from openai_frontend.api.body import Items, Schema
 from openai_frontend.api.chat.inbound import conversation_of
 from openai_frontend.api.chat.schema import ChatMessage, ConversationFields
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.http.body import Items, Schema
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.services import exchange_of, services_of
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Job

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from engine.errors import missing_extra
-from openai_frontend.cluster.plan import check_for_command, check_for_serve_deploy
+from openai_frontend.cluster.placement import check_for_command, check_for_serve_deploy
 from openai_frontend.settings import Settings
 from openai_frontend.settings.command_line import settings_from_mapping
 

@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from openai_frontend.api.models import Model
 from openai_frontend.api.services import Services
 from openai_frontend.cluster.ingress import Ingress
-from openai_frontend.cluster.plan import Placement, placements, warn_of_what_is_not_shared
+from openai_frontend.cluster.placement import Placement, placements, warn_of_what_is_not_shared
 from openai_frontend.cluster.relay import RETRY_AFTER
 from openai_frontend.cluster.replica import Replica
 from openai_frontend.cluster.runtime import keep_replica_on_loopback

@@ -23,11 +23,11 @@ from ray import serve
 from starlette.applications import Starlette
 from starlette.routing import Route
 
-from engine.errors import StartupError
 from openai_frontend.cluster.application import QUIET, RayReplicas, cluster_placements, model_application
 from openai_frontend.cluster.ingress import Ingress
-from openai_frontend.cluster.plan import Placement, warn_of_what_is_not_shared
+from openai_frontend.cluster.placement import Placement, warn_of_what_is_not_shared
 from openai_frontend.cluster.runtime import connected
+from openai_frontend.errors import StartupError
 from openai_frontend.listeners import Listener, bind, check_certificate
 from openai_frontend.server import warn_if_exposed
 from openai_frontend.settings import Settings

@@ -19,10 +19,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from openai_frontend.api.body import PARSING_COST, read_body
+from openai_frontend.api.http.body import PARSING_COST, read_body
+from openai_frontend.api.http.replies import JsonReply
 from openai_frontend.api.kserve.bodies import LENGTH_HEADER, parse_payload
 from openai_frontend.api.models import Model, ModelList
-from openai_frontend.api.replies import JsonReply
 from openai_frontend.api.responses.ids import RESPONSE_ID
 from openai_frontend.api.sagemaker import JSON_LENGTH, OPENAI_BODIES
 from openai_frontend.api.services import Services, exchange_of
@@ -35,8 +35,8 @@ from openai_frontend.errors import ApiError, Unavailable
 from openai_frontend.generation.pipeline import Pipeline
 from openai_frontend.models.registry import Name, Registry, Slot
 from openai_frontend.operations.access import access_for
+from openai_frontend.operations.lifetime import Operations
 from openai_frontend.operations.metrics import CONTENT_TYPE
-from openai_frontend.operations.operations import Operations
 from openai_frontend.settings import Settings
 from openai_frontend.store import BrokenChain
 

@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
 from openai_frontend.api import kserve, messages
-from openai_frontend.api.errors import openai_error
-from openai_frontend.api.replies import on_disconnect
+from openai_frontend.api.http.errors import openai_error
+from openai_frontend.api.http.replies import on_disconnect
+from openai_frontend.api.http.streaming import frame
 from openai_frontend.api.services import exchange_of, services_of
-from openai_frontend.api.streaming import frame
 from openai_frontend.cluster.wire import Call, Chunk, Head, ReplicaLost, Replicas
 from openai_frontend.errors import ApiError, InvalidRequest, Unavailable, as_api_error
 

@@ -17,7 +17,7 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 
 OBJECT_STORE_BYTES = 1 << 30  # It holds only large bodies on their way. Ray would take 30% of memory.
 EXIT_SECONDS = 5.0

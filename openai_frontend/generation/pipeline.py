@@ -13,14 +13,14 @@ from openai_frontend.generation.job import Job
 from openai_frontend.generation.limits import check_limits
 from openai_frontend.generation.pacing import Pacer
 from openai_frontend.generation.plan import Plan, make_plan
-from openai_frontend.generation.prompts import Prompt, input_size, tokenize
+from openai_frontend.generation.prompts import TokenizedPrompt, input_size, tokenize
 from openai_frontend.generation.sampling import choose_sampling
 from openai_frontend.generation.workers import INLINE_SIZE, Workers
 from openai_frontend.models.conversation import Conversation
 from openai_frontend.models.registry import Registry
 from openai_frontend.models.served import GeneratingModel, ServedModel
 from openai_frontend.operations.exchange import Exchange
-from openai_frontend.operations.operations import Operations
+from openai_frontend.operations.lifetime import Operations
 from openai_frontend.operations.rates import OPEN_ENDED_TOKENS
 from openai_frontend.settings import Settings
 
@@ -88,7 +88,7 @@ class Pipeline:
         generation.start(_cache_key(plan) if model.replies else None)
         return generation
 
-    async def tokenize(self, job: Job, exchange: Exchange) -> tuple[ServedModel, list[Prompt]]:
+    async def tokenize(self, job: Job, exchange: Exchange) -> tuple[ServedModel, list[TokenizedPrompt]]:
         """The prompts that `start` would make, even if they are somewhat too long for the model."""
         model, _ = await self.acquire(job.model, exchange)
         check_limits(job, self.settings)

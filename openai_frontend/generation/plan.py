@@ -9,7 +9,7 @@ from engine.protocol import Request, Sampling
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.constraints import build_constraint, is_constrained
 from openai_frontend.generation.job import Job
-from openai_frontend.generation.prompts import Prompt, fitting_prompts
+from openai_frontend.generation.prompts import TokenizedPrompt, fitting_prompts
 from openai_frontend.models.conversation import Conversation
 from openai_frontend.models.served import GeneratingModel
 from tool_parsers import needs_parser
@@ -23,7 +23,7 @@ MAX_SCORES = 1_000_000  # prompt logprobs in one reply, alternatives included
 class Plan:
     job: Job
     model: GeneratingModel
-    prompts: list[Prompt]
+    prompts: list[TokenizedPrompt]
     requests: list[Request]  # one for each choice: all of the first prompt's, then the next one's
     tools: Sequence[Tool]  # that may be called
     prompt_tail: str
@@ -70,7 +70,7 @@ def make_plan(
     return Plan(job, model, prompts, requests, tools, tail, parsed, _hidden_ids(job, model, parsed))
 
 
-def _prompt_tail(job: Job, model: GeneratingModel, prompt: Prompt) -> str:
+def _prompt_tail(job: Job, model: GeneratingModel, prompt: TokenizedPrompt) -> str:
     if not isinstance(job.input, Conversation):
         return ""
     last, thinking = job.input.messages[-1], model.syntax.thinking
@@ -104,7 +104,7 @@ def _check_scores(job: Job, scores: int) -> None:
         )
 
 
-def _remote_text(prompt: Prompt, model: GeneratingModel) -> str:
+def _remote_text(prompt: TokenizedPrompt, model: GeneratingModel) -> str:
     """The prompt for an engine that tokenizes by itself, and so adds whatever the tokenizer puts in front."""
     text = model.tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text
     return model.tokenizer.without_start(text)

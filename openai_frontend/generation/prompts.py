@@ -13,7 +13,7 @@ from openai_frontend.models.served import GeneratingModel, ServedModel
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TokenizedPrompt:
     ids: list[int]
     text: str | None  # None when the client sent ids
 
@@ -30,7 +30,7 @@ def input_size(job: Job) -> int:
     return size + sum(1000 + len(tool.description or "") for tool in job.input.tools)
 
 
-def tokenize(job: Job, model: ServedModel, salt: str | None) -> list[Prompt]:
+def tokenize(job: Job, model: ServedModel, salt: str | None) -> list[TokenizedPrompt]:
     """The job's prompts. One may be longer than the context, but none is hopelessly so."""
     if isinstance(job.input, Conversation):
         return [_tokenize_conversation(job, job.input, model, salt)]
@@ -38,13 +38,13 @@ def tokenize(job: Job, model: ServedModel, salt: str | None) -> list[Prompt]:
     for prompt in job.input:
         if isinstance(prompt, str):
             _refuse_hopeless(len(prompt), job, model)
-            prompts.append(Prompt(model.tokenizer.encode(prompt, job.add_special_tokens), prompt))
+            prompts.append(TokenizedPrompt(model.tokenizer.encode(prompt, job.add_special_tokens), prompt))
         else:
-            prompts.append(Prompt(prompt, None))
+            prompts.append(TokenizedPrompt(prompt, None))
     return prompts
 
 
-def fitting_prompts(job: Job, model: GeneratingModel, salt: str | None) -> list[Prompt]:
+def fitting_prompts(job: Job, model: GeneratingModel, salt: str | None) -> list[TokenizedPrompt]:
     """The job's prompts, each of which leaves room for at least one token."""
     description = model.engine.description
     context = min(
@@ -66,7 +66,7 @@ def fitting_prompts(job: Job, model: GeneratingModel, salt: str | None) -> list[
 
 def _tokenize_conversation(
     job: Job, conversation: Conversation, model: ServedModel, salt: str | None
-) -> Prompt:
+) -> TokenizedPrompt:
     if not isinstance(model, GeneratingModel) or model.template is None:
         raise InvalidRequest(
             f"The model `{job.model}` has no chat template. Use /v1/completions, "
@@ -79,7 +79,7 @@ def _tokenize_conversation(
         conversation = replace(conversation, tools=callable_tools(job))
     rendered = model.template.render(conversation)
     _refuse_hopeless(len(rendered.text), job, model)
-    return Prompt(model.tokenizer.encode_prompt(rendered, salt), rendered.text)
+    return TokenizedPrompt(model.tokenizer.encode_prompt(rendered, salt), rendered.text)
 
 
 def _refuse_hopeless(characters: int, job: Job, model: ServedModel) -> None:
@@ -89,9 +89,9 @@ def _refuse_hopeless(characters: int, job: Job, model: ServedModel) -> None:
         raise ContextLengthExceeded(model.context_length, fewest, job.input_param, at_least=True)
 
 
-def _start_of_text(job: Job, model: GeneratingModel) -> Prompt:
+def _start_of_text(job: Job, model: GeneratingModel) -> TokenizedPrompt:
     """An empty prompt asks for the start of a new document."""
     for token in (model.tokenizer.hf.bos_token_id, model.tokenizer.eos_token_id):
         if token is not None and not isinstance(job.input, Conversation):
-            return Prompt([token], "")
+            return TokenizedPrompt([token], "")
     raise InvalidRequest(f"`{job.input_param}` makes an empty prompt.", job.input_param)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from pathlib import Path
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 
 METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.model.v*"]
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "runs/*", "consolidated*"]

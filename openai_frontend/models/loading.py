@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import EngineConfig, EngineKind, Task
-from engine.errors import StartupError
 from engine.load import load_encoder, load_engine
+from openai_frontend.errors import StartupError
 from openai_frontend.models.admission import Admission
 from openai_frontend.models.encoder_inputs import InputTokenizer
 from openai_frontend.models.files import model_folder
@@ -27,7 +27,7 @@ ENCODER_CAPACITY = 16  # requests at once; the encoder batches within and across
 
 
 @dataclass(frozen=True)
-class Plan:
+class ModelFiles:
     """A model whose files are at hand and whose engine is chosen, but not yet built."""
 
     settings: ModelSettings
@@ -42,7 +42,7 @@ class Plan:
         return tuple(dict.fromkeys(token for token in ends if token is not None and token >= 0))
 
 
-def plan_model(settings: ModelSettings) -> Plan:
+def plan_model(settings: ModelSettings) -> ModelFiles:
     folder, tokenizer_folder = _folders(settings)
     metadata = read_metadata(folder, settings.defaults)
     task = metadata.task if settings.task == "auto" else settings.task
@@ -69,7 +69,7 @@ def plan_model(settings: ModelSettings) -> Plan:
         startup_timeout=settings.engine_startup_timeout,
         **{name: getattr(settings, name) for name in PASSED_THROUGH},
     )
-    return Plan(settings, metadata, tokenizer, config)
+    return ModelFiles(settings, metadata, tokenizer, config)
 
 
 PASSED_THROUGH = (
@@ -116,7 +116,7 @@ def load_model(settings: ModelSettings, *, in_child: bool = False) -> ServedMode
     )
 
 
-def _load_generating(plan: Plan, common: dict[str, Any], in_child: bool) -> GeneratingModel:
+def _load_generating(plan: ModelFiles, common: dict[str, Any], in_child: bool) -> GeneratingModel:
     settings, tokenizer = plan.settings, plan.tokenizer
     source = template_source(tokenizer, settings.chat_template)
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import Task
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 

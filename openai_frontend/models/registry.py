@@ -11,8 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine.errors import StartupError
-from openai_frontend.errors import ApiError, InvalidRequest, ModelNotFound, Unavailable
+from openai_frontend.errors import ApiError, InvalidRequest, ModelNotFound, StartupError, Unavailable
 from openai_frontend.models.loading import has_weights, load_model
 from openai_frontend.models.served import ServedModel
 from openai_frontend.settings import Settings

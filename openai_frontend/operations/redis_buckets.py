@@ -14,7 +14,7 @@ from contextlib import suppress
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.operations.buckets import Levels, LocalBuckets
 from openai_frontend.operations.exchange import Caller
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.settings import Settings
 from openai_frontend.settings.catalog import SourceSettings, all_definitions, definitions
 from openai_frontend.settings.config_file import read_keys, read_models, read_top_level

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.option import option
 

@@ -11,7 +11,7 @@ from dataclasses import is_dataclass
 from types import MappingProxyType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.settings import Settings, other_servers
 from openai_frontend.settings.assemble import assemble, build_model, with_spare_as_model
 from openai_frontend.settings.catalog import (

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.settings.entry import Entry
 
 MAX_BYTES = 8 << 20

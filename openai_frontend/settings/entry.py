@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 
 
 @dataclass(frozen=True)

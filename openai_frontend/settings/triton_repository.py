@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.settings.document import read_document, read_text
 from openai_frontend.settings.entry import Entry, suggestion
 from openai_frontend.settings.other_servers import in_our_words

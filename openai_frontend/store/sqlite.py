@@ -15,8 +15,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import TypeVar
 
-from engine.errors import StartupError
-from openai_frontend.errors import Unavailable
+from openai_frontend.errors import StartupError, Unavailable
 from openai_frontend.store.guard import Guard
 from openai_frontend.store.interface import SWEEP_BATCH, Bounds, BrokenChain, Record, too_large
 from openai_frontend.store.sqlite_file import ForeignFile, connect, pragma, transaction

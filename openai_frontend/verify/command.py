@@ -17,7 +17,7 @@ from engine.errors import EngineError, StartupError, missing_extra
 from engine.load import load_engine
 from engine.protocol import Engine, Request, Sampling, Step
 from openai_frontend.models.files import model_folder
-from openai_frontend.models.loading import Plan, plan_model
+from openai_frontend.models.loading import ModelFiles, plan_model
 from openai_frontend.settings.command_line import read_model_settings
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.verify import files
@@ -110,11 +110,11 @@ def _find_reference(named: str | None, settings: ModelSettings) -> tuple[str, Pa
     return name, model_folder(name, revision=revision, weights=True, code=settings.trust_remote_code)
 
 
-def _length(answer: Answer, plan: Plan) -> int:
+def _length(answer: Answer, plan: ModelFiles) -> int:
     return len(answer.token_ids) or len(plan.tokenizer.encode(answer.text, False)) + SLACK
 
 
-def _run_engine(plan: Plan, questions: list[tuple[str, int]]) -> list[Answer]:
+def _run_engine(plan: ModelFiles, questions: list[tuple[str, int]]) -> list[Answer]:
     """All at once, as a server would, since batching is where engines go wrong."""
     engine = load_engine(plan.config, plan.tokenizer.hf)
 
@@ -136,7 +136,7 @@ def _run_engine(plan: Plan, questions: list[tuple[str, int]]) -> list[Answer]:
     return asyncio.run(run())
 
 
-def _request(engine: Engine, plan: Plan, prompt: str, limit: int) -> Request:
+def _request(engine: Engine, plan: ModelFiles, prompt: str, limit: int) -> Request:
     description, ids = engine.description, prompt_ids(prompt, plan.tokenizer)
     room = min(description.context_length - limit, description.max_prompt_tokens or len(ids))
     if not 0 < len(ids) <= room:
@@ -155,7 +155,7 @@ def _request(engine: Engine, plan: Plan, prompt: str, limit: int) -> Request:
     return Request(ids, sampling, prompt_text=text)
 
 
-async def _answer(engine: Engine, plan: Plan, prompt: str, request: Request) -> Answer:
+async def _answer(engine: Engine, plan: ModelFiles, prompt: str, request: Request) -> Answer:
     with engine.generate(request) as stream:
         steps: list[Step] = [step async for step in stream]
     ids = [token for step in steps for token in step.token_ids]
@@ -178,7 +178,7 @@ async def _answer(engine: Engine, plan: Plan, prompt: str, request: Request) -> 
 
 
 def _against_reference(
-    plan: Plan, folder: Path, judge: Judge, answers: list[Answer], limit: int
+    plan: ModelFiles, folder: Path, judge: Judge, answers: list[Answer], limit: int
 ) -> list[Verdict]:
     from openai_frontend.verify.reference import Reference
 

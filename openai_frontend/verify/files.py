@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.verify.answers import Answer
 
 VERSION = 1

@@ -11,7 +11,7 @@ import psutil
 import torch
 import transformers
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.verify.answers import Answer
 
 RIVALS = 5

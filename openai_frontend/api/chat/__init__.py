@@ -8,10 +8,10 @@ from starlette.responses import Response
 from openai_frontend.api.chat.inbound import job_of
 from openai_frontend.api.chat.outbound import ChatStyle, ChatWriter, chat_completion
 from openai_frontend.api.chat.schema import ChatCompletion, ChatRequest
-from openai_frontend.api.replies import collect, whole_reply
-from openai_frontend.api.routing import json_router, or_event_stream
+from openai_frontend.api.http.replies import collect, whole_reply
+from openai_frontend.api.http.routing import json_router, or_event_stream
+from openai_frontend.api.http.streaming import EventStream
 from openai_frontend.api.services import exchange_of, services_of
-from openai_frontend.api.streaming import EventStream
 
 router = json_router("OpenAI")
 

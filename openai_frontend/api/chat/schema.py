@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from openai_frontend.api.body import WHOLE, Items, Schema
 from openai_frontend.api.common.schema import CompletionUsage, GenerationRequest, Positive
+from openai_frontend.api.http.body import WHOLE, Items, Schema
 
 
 class ContentPart(Schema):

@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 
 from openai_frontend.api.common.schema import StreamOptions
-from openai_frontend.api.errors import openai_error
-from openai_frontend.api.streaming import Writer, frame
+from openai_frontend.api.http.errors import openai_error
+from openai_frontend.api.http.streaming import Writer, frame
 from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import ScoredToken, Usage
 from openai_frontend.generation.generation import Generation

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
-from openai_frontend.api.body import WHOLE, Integer, Items, Schema
+from openai_frontend.api.http.body import WHOLE, Integer, Items, Schema
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Options, OutputFormat
 

@@ -8,10 +8,10 @@ from starlette.responses import Response
 from openai_frontend.api.common.schema import listed_prompts
 from openai_frontend.api.completions.outbound import CompletionWriter, text_completion
 from openai_frontend.api.completions.schema import Completion, CompletionRequest
-from openai_frontend.api.replies import collect, whole_reply
-from openai_frontend.api.routing import json_router, or_event_stream
+from openai_frontend.api.http.replies import collect, whole_reply
+from openai_frontend.api.http.routing import json_router, or_event_stream
+from openai_frontend.api.http.streaming import EventStream
 from openai_frontend.api.services import exchange_of, services_of
-from openai_frontend.api.streaming import EventStream
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Job
 

@@ -12,10 +12,10 @@ from starlette.requests import Request
 
 from openai_frontend.api.common.schema import listed_prompts
 from openai_frontend.api.embeddings.schema import EmbeddingList, EmbeddingRequest, Reranked, RerankRequest
-from openai_frontend.api.replies import while_connected
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.http.replies import while_connected
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.services import exchange_of, services_of
-from openai_frontend.generation.encoding import EncodeJob, encode
+from openai_frontend.generation.embedding import EncodeJob, encode
 
 router = json_router("Embeddings")
 

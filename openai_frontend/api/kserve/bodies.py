@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import orjson
 from pydantic import ConfigDict, Field
 
-from engine.tensors import to_bytes, to_json
-from openai_frontend.api.body import Items, Schema, parse_json, validate
-from openai_frontend.api.kserve.messages import (
+from engine.remote_triton.tensors import to_bytes, to_json
+from openai_frontend.api.http.body import Items, Schema, parse_json, validate
+from openai_frontend.api.kserve.types import (
     MAX_ID_LENGTH,
     MAX_NAMES,
     VERSION,

@@ -8,8 +8,8 @@ from typing import Any
 
 from openai_frontend import version
 from openai_frontend.api.common.schema import unsupported
-from openai_frontend.api.kserve.messages import VERSION
 from openai_frontend.api.kserve.signatures import signature_of
+from openai_frontend.api.kserve.types import VERSION
 from openai_frontend.api.services import Services
 from openai_frontend.errors import ApiError, InvalidRequest, ModelNotFound, NotFound, Unavailable
 from openai_frontend.models.registry import Name, names_of

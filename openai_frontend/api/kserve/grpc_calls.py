@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from openai_frontend.api.body import PARSING_COST
+from openai_frontend.api.http.body import PARSING_COST
 from openai_frontend.api.kserve.grpc_parsing import parse
 from openai_frontend.api.services import Services
 from openai_frontend.errors import ApiError, as_api_error

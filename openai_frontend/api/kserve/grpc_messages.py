@@ -7,8 +7,8 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from engine.tensors import MAX_RANK, to_bytes
-from openai_frontend.api.kserve.messages import (
+from engine.remote_triton.tensors import MAX_RANK, to_bytes
+from openai_frontend.api.kserve.types import (
     MAX_ID_LENGTH,
     MAX_NAMES,
     VERSION,

@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-from openai_frontend.api.body import BODY_TIMEOUT
+from openai_frontend.api.http.body import BODY_TIMEOUT
 from openai_frontend.api.kserve import catalog
 from openai_frontend.api.kserve.grpc_calls import SERVICE, Call
 from openai_frontend.api.kserve.grpc_messages import read_inference, write_outputs

@@ -10,7 +10,7 @@ import grpc
 from openai_frontend.api.kserve.grpc_calls import Call
 from openai_frontend.api.kserve.grpc_messages import read_inference, stream_response
 from openai_frontend.api.kserve.inference import infer
-from openai_frontend.api.kserve.messages import MAX_ID_LENGTH, Output
+from openai_frontend.api.kserve.types import MAX_ID_LENGTH, Output
 
 MAX_RUNNING = 256  # requests of one stream; the next is not read until one has ended
 

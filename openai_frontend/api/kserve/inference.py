@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from engine.tensors import TensorError
-from openai_frontend.api.body import PARSING_COST
+from engine.remote_triton.tensors import TensorError
 from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.http.body import PARSING_COST
 from openai_frontend.api.kserve.catalog import find_model
-from openai_frontend.api.kserve.messages import Inference, Output
 from openai_frontend.api.kserve.options import TextOptions, text_request
 from openai_frontend.api.kserve.signatures import TEXT, check_outputs, read_inputs, signature_of
+from openai_frontend.api.kserve.types import Inference, Output
 from openai_frontend.api.services import Services
 from openai_frontend.errors import InvalidRequest, ModelNotFound
-from openai_frontend.generation.encoding import EncodeJob, encode
+from openai_frontend.generation.embedding import EncodeJob, encode
 from openai_frontend.generation.events import Finish, Text, Update
 from openai_frontend.generation.generation import Generation
 from openai_frontend.models.served import GeneratingModel, ServedModel

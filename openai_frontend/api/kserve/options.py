@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from openai_frontend.api.body import WHOLE, parse_json, validate
 from openai_frontend.api.common.schema import Count, GenerationRequest, unsupported
+from openai_frontend.api.http.body import WHOLE, parse_json, validate
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Job
 from openai_frontend.models.served import GeneratingModel

@@ -9,11 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openai_frontend.api import health
-from openai_frontend.api.body import PARSING_COST, Schema, parse_json, read_body, validate
+from openai_frontend.api.http.body import PARSING_COST, Schema, parse_json, read_body, validate
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.api.kserve import catalog
-from openai_frontend.api.kserve.answers import answer_generate, answer_infer, read_payload
 from openai_frontend.api.kserve.bodies import LENGTH_HEADER, Parameters
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.kserve.http import answer_generate, answer_infer, read_payload
 from openai_frontend.api.services import exchange_of, services_of
 
 

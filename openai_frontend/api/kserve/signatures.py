@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine.tensors import element_count, from_bytes, from_json
-from openai_frontend.api.kserve.messages import Input, refusal
+from engine.remote_triton.tensors import element_count, from_bytes, from_json
+from openai_frontend.api.kserve.types import Input, refusal
 from openai_frontend.generation.limits import check_limit
 from openai_frontend.models.served import EncodingModel, ServedModel
 from openai_frontend.settings.server import LimitSettings

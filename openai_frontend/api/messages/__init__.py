@@ -5,14 +5,14 @@ from __future__ import annotations
 from starlette.requests import Request
 from starlette.responses import Response
 
+from openai_frontend.api.http.replies import JsonReply, collect
+from openai_frontend.api.http.routing import json_router, or_event_stream
+from openai_frontend.api.http.streaming import EventStream
 from openai_frontend.api.messages.errors import ERROR_RESPONSES, error_body
 from openai_frontend.api.messages.inbound import counting_job, job_of
 from openai_frontend.api.messages.outbound import MessageWriter, message_body
 from openai_frontend.api.messages.schema import CountTokensRequest, MessageReply, MessagesRequest, TokenCount
-from openai_frontend.api.replies import JsonReply, collect
-from openai_frontend.api.routing import json_router, or_event_stream
 from openai_frontend.api.services import exchange_of, services_of
-from openai_frontend.api.streaming import EventStream
 
 __all__ = ["error_body", "router"]
 

@@ -9,9 +9,9 @@ from typing import Any
 import pydantic_core
 from orjson import Fragment, dumps
 
+from openai_frontend.api.http.streaming import Writer, frame
 from openai_frontend.api.messages.errors import error_body
 from openai_frontend.api.messages.signature import sign
-from openai_frontend.api.streaming import Writer, frame
 from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import (
     Answer,

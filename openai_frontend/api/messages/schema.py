@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from openai_frontend.api.body import Items, Schema
 from openai_frontend.api.common.schema import Count
+from openai_frontend.api.http.body import Items, Schema
 
 
 class ResultBlock(Schema):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from starlette.responses import Response
 
-from openai_frontend.api.routing import json_router
+from openai_frontend.api.http.routing import json_router
 from openai_frontend.errors import NotFound
 
 __all__ = ["router"]

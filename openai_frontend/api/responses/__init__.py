@@ -12,14 +12,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from openai_frontend.api.common.schema import unsupported
-from openai_frontend.api.replies import SCORE_COST, JsonReply, collect
+from openai_frontend.api.http.replies import SCORE_COST, JsonReply, collect
+from openai_frontend.api.http.routing import json_router, or_event_stream
+from openai_frontend.api.http.streaming import EventStream
 from openai_frontend.api.responses import schema
 from openai_frontend.api.responses.inbound import Turn, refuse_unsupported, turn_of
-from openai_frontend.api.responses.outbound import ResponseWriter
+from openai_frontend.api.responses.response_writer import ResponseWriter
 from openai_frontend.api.responses.stored import StoredResponses
-from openai_frontend.api.routing import json_router, or_event_stream
 from openai_frontend.api.services import exchange_of, services_of
-from openai_frontend.api.streaming import EventStream
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.limits import check_limit
 from openai_frontend.store import open_store

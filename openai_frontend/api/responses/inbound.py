@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.responses.history import messages_of
 from openai_frontend.api.responses.ids import Ids
 from openai_frontend.api.responses.items import Item, input_items
-from openai_frontend.api.responses.messages import messages_of
 from openai_frontend.api.responses.schema import ResponseRequest
 from openai_frontend.api.responses.tools import Toolbox, missing, plain_tools
 from openai_frontend.errors import InvalidRequest

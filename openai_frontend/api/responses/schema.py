@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from openai_frontend.api.body import WHOLE, Items, Schema
 from openai_frontend.api.common.schema import GenerationRequest
+from openai_frontend.api.http.body import WHOLE, Items, Schema
 
 Name = Annotated[str, Field(min_length=1)]
 Id = Annotated[str, Field(max_length=512)]

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 from starlette.requests import Request
 
-from openai_frontend.api.body import PARSING_COST
+from openai_frontend.api.http.body import PARSING_COST
 from openai_frontend.api.responses.ids import RESPONSE_ID, response_of
 from openai_frontend.api.responses.items import Item, output_text
 from openai_frontend.api.services import exchange_of, services_of

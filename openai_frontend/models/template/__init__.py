@@ -2,6 +2,6 @@
 
 from openai_frontend.models.template.chat_template import ChatTemplate
 from openai_frontend.models.template.source import template_source
-from openai_frontend.models.text import Prompt
+from openai_frontend.models.text import RenderedPrompt
 
-__all__ = ["ChatTemplate", "Prompt", "template_source"]
+__all__ = ["ChatTemplate", "RenderedPrompt", "template_source"]

@@ -9,8 +9,8 @@ from typing import Any
 from partial_json_parser import ensure_json  # type: ignore[import-untyped]
 
 from openai_frontend.models.conversation import Message, ToolCall
-from openai_frontend.models.template.habits import Habits, Turn
-from openai_frontend.models.template.quoting import Quoter
+from openai_frontend.models.template.capabilities import TemplateCapabilities, Turn
+from openai_frontend.models.template.escaping import ControlTokenEscaper
 from tool_parsers import Syntax
 
 STANDS_IN = "stands_in"  # the key that marks a user's turn which is really a tool's result
@@ -21,7 +21,7 @@ _MOST_COPIED = 100_000_000  # characters; partial-json-parser copies the rest of
 
 
 class CallWriter:
-    def __init__(self, habits: Habits, syntax: Syntax, quoter: Quoter) -> None:
+    def __init__(self, habits: TemplateCapabilities, syntax: Syntax, quoter: ControlTokenEscaper) -> None:
         self._habits = habits
         self._syntax = syntax
         self._quoter = quoter

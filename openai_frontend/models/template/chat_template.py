@@ -6,12 +6,12 @@ from jinja2 import TemplateError
 
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.models.conversation import Conversation
+from openai_frontend.models.template.capabilities import find_habits, plain_chat
 from openai_frontend.models.template.effort import Effort
-from openai_frontend.models.template.habits import find_habits, plain_chat
+from openai_frontend.models.template.escaping import ControlTokenEscaper, new_seal
 from openai_frontend.models.template.history import History
 from openai_frontend.models.template.jinja import Jinja
-from openai_frontend.models.template.quoting import Quoter, new_seal
-from openai_frontend.models.text import Prompt, Tokenizer
+from openai_frontend.models.text import RenderedPrompt, Tokenizer
 from tool_parsers import Syntax
 
 # What the request's own fields decide, and the arguments of `apply_chat_template` that no template sees.
@@ -29,13 +29,13 @@ class ChatTemplate:
         # Templates take other paths when they are given tools, so each case is probed.
         chat = find_habits(jinja, with_tools=False, native_calls=syntax.native)
         agent = find_habits(jinja, with_tools=True, native_calls=True) if syntax.native else chat
-        self._quoter = Quoter(tokenizer, source, syntax.markers, plain_chat(jinja, chat))
+        self._quoter = ControlTokenEscaper(tokenizer, source, syntax.markers, plain_chat(jinja, chat))
         self._without_tools = History(chat, syntax, self._quoter)
         self._with_tools = History(agent, syntax, self._quoter)
         self._effort = Effort(jinja, chat)
         self._cut = new_seal()
 
-    def render(self, conversation: Conversation) -> Prompt:
+    def render(self, conversation: Conversation) -> RenderedPrompt:
         _check(conversation)
         try:
             rendered = self._render(conversation, self._options(conversation))

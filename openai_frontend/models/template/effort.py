@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from openai_frontend.models.template.habits import Habits, as_parts
+from openai_frontend.models.template.capabilities import TemplateCapabilities, as_parts
 from openai_frontend.models.template.jinja import Jinja
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -10,7 +10,7 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 
 class Effort:
-    def __init__(self, jinja: Jinja, habits: Habits) -> None:
+    def __init__(self, jinja: Jinja, habits: TemplateCapabilities) -> None:
         turns = [{"role": "user", "content": "Hello"}]
         chat = as_parts(turns) if habits.content_parts else turns
 

@@ -7,8 +7,8 @@ from itertools import groupby
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.models.conversation import Message
 from openai_frontend.models.template.calls import STANDS_IN, CallWriter
-from openai_frontend.models.template.habits import Habits, Turn, as_parts, with_reasoning
-from openai_frontend.models.template.quoting import Quoter
+from openai_frontend.models.template.capabilities import TemplateCapabilities, Turn, as_parts, with_reasoning
+from openai_frontend.models.template.escaping import ControlTokenEscaper
 from tool_parsers import Syntax
 from tool_parsers.tools import Tool
 
@@ -17,7 +17,7 @@ _REASONING = "reasoning_content"
 
 
 class History:
-    def __init__(self, habits: Habits, syntax: Syntax, quoter: Quoter) -> None:
+    def __init__(self, habits: TemplateCapabilities, syntax: Syntax, quoter: ControlTokenEscaper) -> None:
         self.habits = habits
         self._syntax = syntax
         self._quoter = quoter

@@ -5,8 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from engine.errors import StartupError
-from openai_frontend.models.template.shortcuts import end_idle_loops, quick_getattr
+from openai_frontend.errors import StartupError
+from openai_frontend.models.template.speedups import end_idle_loops, quick_getattr
 
 
 class Jinja:

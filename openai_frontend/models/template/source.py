@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 from openai_frontend.models.text import Tokenizer
 
 

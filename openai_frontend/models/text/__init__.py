@@ -2,7 +2,7 @@
 
 from openai_frontend.models.text.detokenizer import Detokenizer
 from openai_frontend.models.text.loading import hide_torch
-from openai_frontend.models.text.prompt import Prompt
+from openai_frontend.models.text.prompt import RenderedPrompt
 from openai_frontend.models.text.tokenizer import Tokenizer
 
-__all__ = ["Detokenizer", "Prompt", "Tokenizer", "hide_torch"]
+__all__ = ["Detokenizer", "RenderedPrompt", "Tokenizer", "hide_torch"]

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from engine.errors import StartupError
+from openai_frontend.errors import StartupError
 
 
 def hide_torch() -> None:

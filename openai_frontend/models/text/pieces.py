@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from openai_frontend.models.text.backends import Encoder, TransformersEncoder
 from openai_frontend.models.text.cache import IdCache
-from openai_frontend.models.text.encoders import Encoder, TransformersEncoder
 from openai_frontend.models.text.finder import TokenFinder
-from openai_frontend.models.text.prompt import Prompt, well_formed
+from openai_frontend.models.text.prompt import RenderedPrompt, well_formed
 from openai_frontend.models.text.samples import samples
 
 _SHORTEST_PIECE = 64  # characters; a smaller piece costs more to look up than it saves
@@ -36,7 +36,7 @@ class PieceEncoder:
         self._cut_finder = TokenFinder(cuts if _cuts_are_exact(encoder, cuts) else ())
         self.cache = IdCache(cache_bytes)
 
-    def encode(self, prompt: Prompt, salt: str | None) -> list[int]:
+    def encode(self, prompt: RenderedPrompt, salt: str | None) -> list[int]:
         text, quoted = prompt.text, prompt.quoted
         skipped = set(quoted)
         cuts = [at for at, _ in self._cut_finder.scan(text, _SHORTEST_PIECE) if at and at not in skipped]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class RenderedPrompt:
     text: str
     quoted: tuple[int, ...] = ()  # ascending offsets at which a token's spelling is to be read as plain text
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from openai_frontend.models.text.backends import choose_encoder
 from openai_frontend.models.text.detokenizer import Detokenizer, TableDetokenizer, WindowDetokenizer
-from openai_frontend.models.text.encoders import choose_encoder
 from openai_frontend.models.text.loading import load_pretrained, unusable
 from openai_frontend.models.text.pieces import PieceEncoder, extend
-from openai_frontend.models.text.prompt import Prompt, well_formed
-from openai_frontend.models.text.reach import longest_token
+from openai_frontend.models.text.prompt import RenderedPrompt, well_formed
+from openai_frontend.models.text.token_length import longest_token
 from openai_frontend.models.text.vocabulary import Vocabulary
 
 
@@ -44,7 +44,7 @@ class Tokenizer:
         """Raw text, in which a special token's spelling is that token."""
         return extend([], self._encoder.encode(well_formed(text), add_special_tokens))
 
-    def encode_prompt(self, prompt: Prompt, salt: str | None) -> list[int]:
+    def encode_prompt(self, prompt: RenderedPrompt, salt: str | None) -> list[int]:
         """A rendered chat. Nothing is added: the template has written any BOS. Salts share no cached ids."""
         return self._pieces.encode(prompt, salt)
 

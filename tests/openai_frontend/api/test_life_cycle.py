@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
-from openai_frontend.api import body, streaming
+from openai_frontend.api.http import body, streaming
 from tests.support.server import NAME, replay, sse_data, wait_until
 
 ENDLESS = ["--max-model-len", "1000000"]

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from openai_frontend.cluster.plan import check_for_serve_deploy, placements
+from openai_frontend.cluster.placement import check_for_serve_deploy, placements
 from openai_frontend.operations.access import HEALTH_CHECKS
 from openai_frontend.settings.command_line import parse_settings, settings_from_mapping
 from tests.support.server import ROOT

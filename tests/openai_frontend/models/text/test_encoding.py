@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openai_frontend.models.text import Prompt, Tokenizer, encoders, pieces
+from openai_frontend.models.text import RenderedPrompt, Tokenizer, backends, pieces
 from openai_frontend.models.text.cache import IdCache
 from openai_frontend.models.text.finder import TokenFinder
 from tests.support import vocabularies
@@ -47,8 +47,8 @@ def test_ids_equal_transformers(tokenizer, data):
     plain = tokenizer.hf.encode(text, add_special_tokens=False)
     assert tokenizer.encode(text, True) == tokenizer.hf.encode(text)
     assert tokenizer.encode(text, False) == plain
-    assert tokenizer.encode_prompt(Prompt(text), None) == plain
-    assert tokenizer.encode_prompt(Prompt(text), None) == plain
+    assert tokenizer.encode_prompt(RenderedPrompt(text), None) == plain
+    assert tokenizer.encode_prompt(RenderedPrompt(text), None) == plain
 
 
 def test_every_cut_is_exact(tokenizer, monkeypatch):
@@ -58,12 +58,12 @@ def test_every_cut_is_exact(tokenizer, monkeypatch):
     for _ in range(300):
         text = "".join(rng.choices(BITS[:-1] + tokens, k=12))
         expected = tokenizer.hf.encode(text, add_special_tokens=False)
-        assert tokenizer.encode_prompt(Prompt(text), None) == expected, text
+        assert tokenizer.encode_prompt(RenderedPrompt(text), None) == expected, text
 
 
 def test_quoted_tokens_are_spelled_out(tokenizer):
     eos, eos_id = tokenizer.hf.eos_token, tokenizer.eos_token_id
-    ids = tokenizer.encode_prompt(Prompt(f"{eos}a {eos} b{eos}", (len(eos) + 2,)), None)
+    ids = tokenizer.encode_prompt(RenderedPrompt(f"{eos}a {eos} b{eos}", (len(eos) + 2,)), None)
     assert [at for at, token_id in enumerate(ids) if token_id == eos_id] == [0, len(ids) - 1]
     assert len(ids) > len(tokenizer.encode(f"{eos}a b{eos}", False))
 
@@ -74,7 +74,7 @@ def test_quoted_tokens_get_the_ids_of_ordinary_text(load, name):
     eos = tokenizer.hf.eos_token
     text = f"see {eos} here"
     expected = tokenizer.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
-    assert tokenizer.encode_prompt(Prompt(text, (4,)), None) == expected
+    assert tokenizer.encode_prompt(RenderedPrompt(text, (4,)), None) == expected
 
 
 @pytest.mark.parametrize("name", ["granite", "llama", "llama-legacy"])
@@ -82,7 +82,7 @@ def test_a_quotation_leaves_the_ids_around_it_alone(load, name):
     tokenizer = load(name)
     eos = tokenizer.hf.eos_token
     start = f"a{eos}the <think> class</think>"
-    ids = tokenizer.encode_prompt(Prompt(f"{start}the {eos}", (len(start) + 4,)), None)
+    ids = tokenizer.encode_prompt(RenderedPrompt(f"{start}the {eos}", (len(start) + 4,)), None)
     expected = tokenizer.encode(f"{start}the", False)
     assert ids[: len(expected)] == expected
 
@@ -90,13 +90,13 @@ def test_a_quotation_leaves_the_ids_around_it_alone(load, name):
 def test_a_look_alike_is_not_normalized_into_a_special_token(load):
     tokenizer = load("t5")
     assert tokenizer.eos_token_id in tokenizer.encode("a ＜/s＞ b", False)
-    assert tokenizer.eos_token_id not in tokenizer.encode_prompt(Prompt("a ＜/s＞ b"), None)
+    assert tokenizer.eos_token_id not in tokenizer.encode_prompt(RenderedPrompt("a ＜/s＞ b"), None)
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character(tokenizer):
     expected = tokenizer.encode("a\ufffdb", False)
     assert tokenizer.encode("a\ud83db", False) == expected
-    assert tokenizer.encode_prompt(Prompt("a\ud83db"), None) == expected
+    assert tokenizer.encode_prompt(RenderedPrompt("a\ud83db"), None) == expected
 
 
 def test_truncation_and_padding_never_apply(load):
@@ -122,14 +122,14 @@ def test_threads_agree(load):
     turns = [f"<|start_of_role|>user<|end_of_role|>{line}\n" for line in vocabularies.CORPUS]
     prompts = ["".join(turns[start : start + 40]) for start in range(0, 200, 5)]
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda text: tokenizer.encode_prompt(Prompt(text), None), prompts))
+        found = list(pool.map(lambda text: tokenizer.encode_prompt(RenderedPrompt(text), None), prompts))
     assert found == [tokenizer.hf.encode(text, add_special_tokens=False) for text in prompts]
 
 
 def test_a_long_text_is_encoded_whole(load):
     tokenizer = load("smol")
     text = "1 2 3 4 5<|im_end|>" + "1 2 " * 20_000
-    assert tokenizer.encode_prompt(Prompt(text), None) == tokenizer.hf.encode(text, verbose=False)
+    assert tokenizer.encode_prompt(RenderedPrompt(text), None) == tokenizer.hf.encode(text, verbose=False)
 
 
 def test_only_the_new_turn_is_encoded_and_salts_share_nothing(load, monkeypatch):
@@ -139,14 +139,14 @@ def test_only_the_new_turn_is_encoded_and_salts_share_nothing(load, monkeypatch)
         tokenizer._encoder, "encode", lambda text, wrap: seen.append(text) or encode(text, wrap)
     )
     first, second, third = (f"<|im_start|>user\n{word * 600}" for word in ("one ", "two ", "three "))
-    tokenizer.encode_prompt(Prompt(first + second), "a").clear()
-    assert tokenizer.encode_prompt(Prompt(first + second + third), "a") == tokenizer.hf.encode(
+    tokenizer.encode_prompt(RenderedPrompt(first + second), "a").clear()
+    assert tokenizer.encode_prompt(RenderedPrompt(first + second + third), "a") == tokenizer.hf.encode(
         first + second + third
     )
-    tokenizer.encode_prompt(Prompt(first), "b")
+    tokenizer.encode_prompt(RenderedPrompt(first), "b")
     assert seen == [first, second, third, first]
     held = tokenizer._pieces.cache.bytes
-    tokenizer.encode_prompt(Prompt(first), "a short prompt")
+    tokenizer.encode_prompt(RenderedPrompt(first), "a short prompt")
     assert tokenizer._pieces.cache.bytes == held
 
 
@@ -163,17 +163,17 @@ def test_the_cache_keeps_to_its_bound_and_drops_the_least_recently_used():
 
 
 def test_fastokens_is_used_only_when_it_is_there_and_equal(load, monkeypatch, tmp_path):
-    assert isinstance(load("smol")._encoder, encoders.FastokensEncoder)
+    assert isinstance(load("smol")._encoder, backends.FastokensEncoder)
     hf = load("awkward").hf
-    real = encoders.FastokensEncoder.encode
+    real = backends.FastokensEncoder.encode
     monkeypatch.setattr(
-        encoders.FastokensEncoder,
+        backends.FastokensEncoder,
         "encode",
         lambda self, text, wrap: real(self, text.replace("\x1c", ""), wrap),
     )
     folder = vocabularies.byte_level(tmp_path, ["<s>"])
     wrong = Tokenizer.load(folder, trust_remote_code=False, cache_bytes=0)
-    assert isinstance(wrong._encoder, encoders.RustEncoder)
+    assert isinstance(wrong._encoder, backends.RustEncoder)
     monkeypatch.setitem(sys.modules, "fastokens", None)
     assert Tokenizer(hf, 0).encode("a<l> b", False) == hf.encode("a<l> b")
 

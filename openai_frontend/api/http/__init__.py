@@ -1,0 +1,1 @@
+"""HTTP plumbing that every dialect shares: the gateway, request bodies, replies and event streams."""

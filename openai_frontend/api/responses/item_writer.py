@@ -1,0 +1,144 @@
+"""From a generation's updates to output items, and to the numbered events that tell of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from orjson import dumps
+
+from openai_frontend.api.http.streaming import frame
+from openai_frontend.api.responses.drafts import CALL_DRAFTS, Draft, Events, MessageDraft, ReasoningDraft
+from openai_frontend.api.responses.inbound import Turn
+from openai_frontend.api.responses.items import Item
+from openai_frontend.api.responses.logprobs import TokenTrail
+from openai_frontend.generation.events import (
+    Answer,
+    Arguments,
+    Call,
+    CallEnd,
+    CallStart,
+    Event,
+    Reasoning,
+    Text,
+    Update,
+)
+from openai_frontend.generation.plan import Plan
+
+
+class Output:
+    """An item stays open until the next begins or the output ends: only then is it known to be whole."""
+
+    def __init__(self, turn: Turn, plan: Plan, *, streamed: bool) -> None:
+        self.items: list[Item] = []
+        self.status = "in_progress"
+        self._turn = turn
+        self._streamed = streamed
+        self._trail = TokenTrail(plan) if plan.job.options.logprobs is not None else None
+        self._sequence = -1
+        self._draft: Draft | None = None
+        self._feeds: type | None = None  # the kind of event that continues the draft
+        self._template = b""  # the draft's delta event, short of its text and its number
+        self._hot: type | None = None  # `_feeds`, if the template is all that such an event needs
+        self._pieces: list[str] = []
+
+    def write(self, update: Update) -> bytes:
+        frames = b""
+        if self._trail:
+            self._trail.extend(update.logprobs)
+        for event in update.events:
+            if type(event) is self._hot:
+                text = event.text  # type: ignore[union-attr]
+                self._pieces.append(text)
+                self._sequence += 1
+                frames += self._template % (dumps(text), self._sequence)
+            else:
+                frames += self._read(event)
+        if update.finish:
+            self.status = "incomplete" if update.finish.reason == "length" else "completed"
+            if self._draft is None and self.status == "completed":  # Agents ask again if they get no item.
+                frames += self._open(MessageDraft, Text)
+            frames += self._close(self.status)
+        return frames
+
+    def write_whole(self, answer: Answer) -> None:
+        events: list[Event] = []
+        for part in answer.parts:
+            if isinstance(part, Call):
+                events += [CallStart(0, part.name, part.id), Arguments(0, part.arguments)]
+            else:
+                events.append(part)
+        self.write(Update(0, events, answer.logprobs, answer.finish))
+
+    def abandon(self) -> None:
+        """After a failure. No event says that the open item is done, since a client would run such a call."""
+        if self._draft:
+            self.items.append(self._draft.item("incomplete"))
+            self._draft = None
+
+    def event(self, kind: str, fields: dict[str, Any]) -> bytes:
+        if not self._streamed:
+            return b""
+        self._sequence += 1
+        return frame({"type": kind, **fields, "sequence_number": self._sequence}, kind)
+
+    def _read(self, event: Event) -> bytes:
+        if isinstance(event, CallEnd):
+            return b""
+        if isinstance(event, CallStart):
+            target = self._turn.toolbox.target(event.name)
+            fields = {"call_id": event.id or "", "name": target.name}
+            fields |= {"namespace": target.namespace} if target.namespace else {}
+            return self._open(CALL_DRAFTS[target.call_type], Arguments, **fields)
+        frames = b""
+        if type(event) is not self._feeds:
+            frames = self._open(ReasoningDraft if isinstance(event, Reasoning) else MessageDraft, type(event))
+        draft = self._draft
+        assert draft is not None
+        logprobs = []
+        if self._trail and isinstance(event, Text):
+            logprobs = self._trail.take(event.text)
+        elif self._trail:
+            self._trail.skip(event.text)
+        text = draft.reader.feed(event.text) if draft.reader else event.text
+        return frames + self._delta(draft, text, logprobs)
+
+    def _delta(self, draft: Draft, text: str, logprobs: list[dict[str, Any]]) -> bytes:
+        draft.pieces.append(text)
+        draft.logprobs += logprobs
+        if not (text and self._streamed and draft.delta_event):
+            return b""
+        if logprobs:
+            fields = {**draft.delta_fields, "delta": text, "logprobs": logprobs}
+            return self._about(draft, [(draft.delta_event, fields)])
+        self._sequence += 1
+        return self._template % (dumps(text), self._sequence)
+
+    def _open(self, kind: type[Draft], feeds: type, **fields: str) -> bytes:
+        frames = self._close("completed")
+        draft = self._draft = kind(self._turn.ids.item(kind.type), **fields)
+        self._feeds, self._pieces = feeds, draft.pieces
+        if self._streamed and draft.delta_event:
+            name = f"response.{draft.delta_event}"
+            fixed = frame({"type": name, **self._place(draft), **draft.delta_fields}, name)
+            self._template = fixed.removesuffix(b"}\n\n") + b',"delta":%b,"sequence_number":%d}\n\n'
+            self._hot = None if self._trail or draft.reader else feeds
+        added = {"output_index": len(self.items), "item": draft.item("in_progress")}
+        return frames + self.event("response.output_item.added", added) + self._about(draft, draft.opening())
+
+    def _close(self, status: str) -> bytes:
+        draft, self._draft, self._feeds, self._hot = self._draft, None, None, None
+        if draft is None:
+            return b""
+        frames = self._delta(draft, draft.reader.finish(), []) if draft.reader else b""
+        item = draft.item(status)
+        frames += self._about(draft, draft.closing(item))
+        frames += self.event("response.output_item.done", {"output_index": len(self.items), "item": item})
+        self.items.append(item)
+        return frames
+
+    def _about(self, draft: Draft, events: Events) -> bytes:
+        place = self._place(draft)
+        return b"".join(self.event(f"response.{kind}", {**place, **fields}) for kind, fields in events)
+
+    def _place(self, draft: Draft) -> dict[str, Any]:
+        return {"item_id": draft.id, "output_index": len(self.items)}

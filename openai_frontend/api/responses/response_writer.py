@@ -1,0 +1,133 @@
+"""The response object around the output items: whole, or as the events that begin and end a stream."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from orjson import dumps
+
+from openai_frontend.api.http.errors import openai_error
+from openai_frontend.api.http.streaming import Writer
+from openai_frontend.api.responses.inbound import Turn
+from openai_frontend.api.responses.item_writer import Output
+from openai_frontend.api.responses.schema import ResponseRequest, ToolSelection
+from openai_frontend.api.responses.stored import StoredResponses
+from openai_frontend.errors import ApiError
+from openai_frontend.generation.events import Update, Usage
+from openai_frontend.generation.generation import Generation
+
+FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # A response's codes are a closed set.
+
+
+class ResponseWriter(Writer):
+    def __init__(self, turn: Turn, generation: Generation, stored: StoredResponses | None) -> None:
+        """The finished response goes into `stored`, if there is one."""
+        self.output = Output(turn, generation.plan, streamed=bool(turn.body.stream))
+        self._turn = turn
+        self._generation = generation
+        self._stored = stored
+        self._begun = _begun(turn, generation, stored is not None)
+
+    def start(self) -> bytes:
+        return self.output.event("response.created", {"response": self._begun}) + self.heartbeat()
+
+    def write(self, update: Update) -> bytes:
+        return self.output.write(update)
+
+    def heartbeat(self) -> bytes:
+        return self.output.event("response.in_progress", {"response": self._begun})
+
+    async def end(self) -> bytes:
+        try:
+            response = await self.finish()
+        except ApiError as error:  # Raising would lose the last update's events, which have their numbers.
+            self._generation.exchange.error = error
+            return self.error(error)
+        return self.output.event(f"response.{response['status']}", {"response": response})
+
+    def error(self, error: ApiError) -> bytes:
+        self.output.abandon()
+        failure = {"code": FAILURE_CODES.get(error.status, "server_error"), "message": error.message}
+        response = {**self._ended("failed"), "error": failure, "store": False}
+        # OpenAI's document has the flat fields, and its SDK raises only on the nested ones.
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        frames = self.output.event("error", flat | openai_error(error))
+        return frames + self.output.event("response.failed", {"response": response})
+
+    async def finish(self) -> dict[str, Any]:
+        """The response, stored first: a client that has seen its end can continue it."""
+        response = self._ended(self.output.status)
+        if self._stored:
+            try:
+                await self._stored.save(response, dumps(response), self._turn.items)
+            except ApiError:
+                if self._turn.body.store:
+                    raise
+                response["store"] = False  # Storing was only the default, and the answer is good.
+        return response
+
+    def _ended(self, status: str) -> dict[str, Any]:
+        return {
+            **self._begun,
+            "status": status,
+            "completed_at": int(time.time()) if status == "completed" else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": self.output.items,
+            "usage": _usage(self._generation.usage),
+        }
+
+
+def _begun(turn: Turn, generation: Generation, stored: bool) -> dict[str, Any]:
+    body, sampling = turn.body, generation.plan.requests[0].sampling
+    return {
+        "id": turn.ids.response,
+        "object": "response",
+        "created_at": int(time.time()),
+        "completed_at": None,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "model": body.model,
+        "output": [],
+        "background": False,
+        "instructions": body.instructions,
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": body.metadata or {},
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "previous_response_id": body.previous_response_id or None,
+        "reasoning": {"effort": body.reasoning.effort if body.reasoning else None, "summary": None},
+        "store": stored,
+        "temperature": sampling.temperature,
+        "text": {"format": _text_format(body)},
+        "tool_choice": _tool_choice(body),
+        "tools": turn.toolbox.offered,
+        "top_logprobs": body.top_logprobs or 0,
+        "top_p": sampling.top_p,
+        "truncation": "disabled",
+    }
+
+
+def _text_format(body: ResponseRequest) -> dict[str, Any]:
+    wanted = body.text.format if body.text else None
+    if wanted is None or wanted.type != "json_schema":
+        return {"type": wanted.type if wanted else "text"}
+    return {"name": "response", **wanted.model_dump(by_alias=True, exclude_none=True)}
+
+
+def _tool_choice(body: ResponseRequest) -> str | dict[str, Any]:
+    choice = body.tool_choice or "auto"
+    if not isinstance(choice, ToolSelection):
+        return choice
+    default = {"mode": "auto"} if choice.type == "allowed_tools" else {}
+    return default | choice.model_dump(exclude_none=True)
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }

@@ -1,0 +1,20 @@
+"""Fixtures for the embedded engine's tests."""
+
+import gc
+
+import pytest
+
+from tests.engine.local.tiny import save_model
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Closing an engine collects garbage, which is slow if it must walk all of torch and transformers."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
