@@ -2,6 +2,7 @@
 
 EngineError           this request failed; the engine lives on
 ├── RequestRejected   the request itself is at fault, such as a grammar that does not compile
+│   └── PromptTooLong the engine found that the prompt does not fit its context
 └── EngineUnavailable the engine is dead, closed or out of reach
 StartupError          the engine could not start; the message is one line that says what to do
 """
@@ -13,6 +14,18 @@ class EngineError(Exception):
 
 class RequestRejected(EngineError):
     pass
+
+
+class PromptTooLong(RequestRejected):
+    """Raised late, by an engine whose real context is shorter than the one that it described."""
+
+    def __init__(self, limit: int, count: int) -> None:
+        super().__init__(limit, count)
+        self.limit = limit
+        self.count = count
+
+    def __str__(self) -> str:
+        return f"The prompt has {self.count} tokens, and the engine's context holds {self.limit}."
 
 
 class EngineUnavailable(EngineError):

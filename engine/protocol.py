@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length"]
 ConstraintKind = Literal["json_schema", "regex", "grammar", "structural_tag"]
+GrammarBackend = Literal["llguidance", "xgrammar"]
 
 # What an engine may or may not honour: the `Sampling` field of that name, or that kind of constraint.
 Feature = Literal[
@@ -51,6 +52,9 @@ class Description:
     max_prompt_tokens: int | None = None  # set when a prompt must be shorter than the context allows
     adapters: tuple[str, ...] = ()
     text_level: bool = False  # reads `Request.prompt_text` and answers in `Step.text`
+    grammar_backend: GrammarBackend = "llguidance"  # the library that enforces its constraints
+    # For a missing feature, a sentence that names the option or release that would provide it.
+    remedies: Mapping[Feature, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

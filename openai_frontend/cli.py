@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 
+from engine.openmp import set_wait_policy
 from openai_frontend import verify, version
 from openai_frontend.errors import StartupError
 from openai_frontend.settings.command_line import Parser, add_serve_arguments, read_settings
@@ -25,6 +26,7 @@ def _parser() -> Parser:
 
 
 def main() -> None:
+    set_wait_policy()
     try:
         args = _parser().parse_args()
         status = args.run(args)

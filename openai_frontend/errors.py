@@ -20,7 +20,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
-from engine.errors import EngineError, EngineUnavailable, RequestRejected
+from engine.errors import EngineError, EngineUnavailable, PromptTooLong, RequestRejected
 from engine.errors import StartupError as StartupError
 
 logger = logging.getLogger(__name__)
@@ -114,6 +114,8 @@ def as_api_error(error: Exception) -> ApiError:
     """What a client is told about any exception. An unforeseen one is logged, and its text withheld."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLong):
+        return ContextLengthExceeded(error.limit, error.count, "prompt")
     if isinstance(error, RequestRejected):
         return InvalidRequest(str(error))
     if isinstance(error, EngineUnavailable):

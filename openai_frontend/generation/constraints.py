@@ -11,7 +11,7 @@ from engine.errors import RequestRejected
 from engine.protocol import Constraint
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Job, OutputFormat
-from openai_frontend.generation.sampling import unsupported
+from openai_frontend.generation.sampling import missing_feature
 from openai_frontend.models.conversation import Conversation
 from openai_frontend.models.served import GeneratingModel
 from tool_parsers import output_grammar
@@ -67,7 +67,7 @@ def build_constraint(job: Job, model: GeneratingModel, tools: Sequence[Tool], pr
             Constraint("structural_tag", json.dumps(grammar)), job.param("tools") if tools else param
         )
     if constraint.kind not in model.engine.description.features:
-        raise unsupported(model, param if required or answer else "strict")
+        raise missing_feature(model, constraint.kind, param if required or answer else "strict")
     return constraint
 
 

@@ -24,12 +24,13 @@ MAX_BIAS = 100
 MAX_STOP_TOKEN_IDS = 256
 
 
-def unsupported(model: GeneratingModel, param: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"`{param}` is not supported: the {model.engine_kind} engine of this model cannot honour it.",
-        param,
-        code="unsupported_parameter",
-    )
+def missing_feature(model: GeneratingModel, feature: Feature, param: str) -> InvalidRequest:
+    """The refusal of the request field `param`, which needs a feature that the model's engine lacks."""
+    message = f"`{param}` is not supported: the {model.engine_kind} engine of this model cannot honour it."
+    remedy = model.engine.description.remedies.get(feature)
+    if remedy:
+        message += f" {remedy}"
+    return InvalidRequest(message, param, code="unsupported_parameter")
 
 
 def choose_sampling(job: Job, model: GeneratingModel) -> Sampling:
@@ -47,7 +48,7 @@ def choose_sampling(job: Job, model: GeneratingModel) -> Sampling:
     }
     for feature, value in asked.items():
         if value and feature not in description.features:
-            raise unsupported(model, job.param(feature))
+            raise missing_feature(model, feature, job.param(feature))
     temperature = options.temperature
     if temperature is None:
         temperature = model.metadata.defaults.get("temperature", 1.0)
@@ -79,7 +80,7 @@ def _filters_and_penalties(job: Job, model: GeneratingModel) -> dict[str, Any]:
         if name in model.engine.description.features:
             chosen[name] = value
         elif value != neutral and not own:
-            raise unsupported(model, job.param(name))
+            raise missing_feature(model, name, job.param(name))
     return chosen
 
 
