@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from engine.constraints.matcher import build_matchers, failure
-from engine.constraints.vocabulary import Vocabulary
+from engine.constraints.vocabulary import GuideVocabulary
 from engine.errors import EngineError
 from engine.protocol import Constraint
 
@@ -23,7 +23,7 @@ class Guides:
     """Starts guides for one model, from any thread. Building it reads the whole vocabulary."""
 
     def __init__(self, hf_tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
-        self._vocabulary = Vocabulary(hf_tokenizer, vocab_size)
+        self._vocabulary = GuideVocabulary(hf_tokenizer, vocab_size)
         self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary))
 
     def start(self, constraint: Constraint, eos_token_ids: Iterable[int]) -> Guide:
@@ -38,7 +38,11 @@ class Guide:
     """One sequence's place in its constraint."""
 
     def __init__(
-        self, matchers: list[LLMatcher], vocabulary: Vocabulary, eos_ids: frozenset[int], markers: list[int]
+        self,
+        matchers: list[LLMatcher],
+        vocabulary: GuideVocabulary,
+        eos_ids: frozenset[int],
+        markers: list[int],
     ) -> None:
         self._matchers = matchers  # those that the output so far satisfies
         self._vocabulary = vocabulary

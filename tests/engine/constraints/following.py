@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from engine.constraints.guide import Guides
-from engine.constraints.vocabulary import Vocabulary
+from engine.constraints.vocabulary import GuideVocabulary
 from engine.protocol import Constraint
 from tests.support.models import SMOL, hf_tokenizer
 
@@ -25,7 +25,7 @@ class Writer:
         size = len(tokenizer) + 7  # logits are often wider than the vocabulary
         self.tokenizer, self.eos = tokenizer, tokenizer.eos_token_id
         self.guides = Guides(tokenizer, size)
-        self.tokens = Vocabulary(tokenizer, size).tokens[:size]
+        self.tokens = GuideVocabulary(tokenizer, size).tokens[:size]
         self.ids = {token: token_id for token_id, token in enumerate(self.tokens)}
         added = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
         self.split = re.compile(f"({'|'.join(map(re.escape, added))})").split  # as a model has learned to
