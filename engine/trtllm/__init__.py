@@ -5,6 +5,7 @@
 """
 
 from engine.trtllm.availability import unusable_reason
+from engine.trtllm.checkpoint import check_checkpoint
 from engine.trtllm.startup import load
 
-__all__ = ["load", "unusable_reason"]
+__all__ = ["check_checkpoint", "load", "unusable_reason"]

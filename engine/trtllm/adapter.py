@@ -11,7 +11,8 @@ from typing import Any
 from engine.errors import EngineError, EngineUnavailable, RequestRejected
 from engine.protocol import Description, Report, Request
 from engine.stream import Stream
-from engine.trtllm.blocking import force_exit_if_stuck, in_daemon_thread
+from engine.threads import in_daemon_thread
+from engine.trtllm.blocking import force_exit_if_stuck
 from engine.trtllm.constraints import ConstraintChecker
 from engine.trtllm.results import ResultReader
 from engine.trtllm.stats import StatsPoller

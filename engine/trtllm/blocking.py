@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -14,21 +13,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 EXIT_GRACE = 3.0  # seconds that an exiting process gives a stuck call
-
-
-def in_daemon_thread(call: Callable[[], T], name: str) -> Future[T]:
-    """Unlike an executor's threads, this one is not waited for at exit."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future
 
 
 def force_exit_if_stuck(call: Future[T]) -> None:

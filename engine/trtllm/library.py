@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from dataclasses import dataclass
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -45,6 +45,15 @@ def require_installed() -> None:
             "TensorRT-LLM is not installed. Use the project's Dockerfile (see docs/tensorrt-llm.md), "
             "or choose --engine embedded."
         )
+
+
+def installed_version() -> Version:
+    """The installed release. Only a source checkout, which has no package metadata, is imported for it."""
+    require_installed()
+    try:
+        return Version(metadata.version("tensorrt_llm"))
+    except metadata.PackageNotFoundError:
+        return import_library().version
 
 
 def import_library() -> Library:

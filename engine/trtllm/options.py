@@ -5,7 +5,6 @@ Later sources win: our defaults, a Triton repository's options, flags that were 
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from engine.config import EngineConfig
 from engine.errors import StartupError
+from engine.trtllm.checkpoint import read_model_config
 from engine.trtllm.lora import lora_config
 from engine.trtllm.options_file import read_options_file
 
@@ -35,6 +35,7 @@ class Limits(BaseModel):
     max_num_tokens: PositiveInt | None = 8192
     tensor_parallel_size: PositiveInt = 1
     pipeline_parallel_size: PositiveInt = 1
+    context_parallel_size: PositiveInt = 1
     enable_attention_dp: bool = False
     enable_chunked_prefill: bool = False
     enable_iter_perf_stats: bool = True
@@ -49,6 +50,24 @@ class Limits(BaseModel):
     encode_only: Literal[False] = False
     mm_encoder_only: Literal[False] = False
 
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.context_parallel_size
+
+    @property
+    def batches(self) -> int:
+        """How many batches run at once: one for each pipeline stage and each data-parallel rank."""
+        if self.enable_attention_dp:
+            return self.pipeline_parallel_size * self.tensor_parallel_size
+        return self.pipeline_parallel_size
+
+    @property
+    def max_running_requests(self) -> int | None:
+        """How many requests the engine runs at once, if the options state a batch size."""
+        if self.max_batch_size is None:
+            return None
+        return self.max_batch_size * self.batches
+
 
 @dataclass(frozen=True, slots=True)
 class LlmOptions:
@@ -60,8 +79,18 @@ class LlmOptions:
     max_batch_size: int
 
 
+def planned_limits(config: EngineConfig) -> Limits:
+    """The limits that the flags and options set, such as `gpus` and `max_running_requests`.
+
+    It needs neither TensorRT-LLM nor the model's files, and ignores `config`'s model and lengths.
+    """
+    options = _merged(config.llm_options, _flags(config), _file_options(config))
+    options.pop("backend", None)  # Which backends are allowed depends on the model's files.
+    return _check(options, config)
+
+
 def make_plan(config: EngineConfig) -> LlmOptions:
-    model_config = _read_model_config(config.model)
+    model_config = read_model_config(Path(config.model))
     build = model_config.get("build_config") if "pretrained_config" in model_config else None
     model_config = model_config.get("pretrained_config", model_config)
 
@@ -87,8 +116,7 @@ def make_plan(config: EngineConfig) -> LlmOptions:
     context = _least(config.context_length, limits.max_seq_len, built.get("max_seq_len"))
     prompt = _least(context, *_prompt_limits(limits, build))
     batch = _least(limits.max_batch_size or DEFAULT_BATCH_SIZE, built.get("max_batch_size"))
-    batch *= limits.pipeline_parallel_size  # each stage, and each data-parallel rank, holds a batch
-    batch *= limits.tensor_parallel_size if limits.enable_attention_dp else 1
+    batch *= limits.batches
     return LlmOptions(
         options, limits, build is not None, context, prompt if prompt < context else None, batch
     )
@@ -100,15 +128,6 @@ def validation_summary(error: ValidationError) -> str:
         + ("no such option" if problem["type"] == "extra_forbidden" else problem["msg"])
         for problem in error.errors()
     )
-
-
-def _read_model_config(folder: str) -> dict[str, Any]:
-    """Empty for a folder without one: some checkpoint formats have none, and the engine is the judge."""
-    path = Path(folder, "config.json")
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"Cannot read {path}: {error}.") from error
 
 
 def _defaults(config: EngineConfig) -> dict[str, Any]:

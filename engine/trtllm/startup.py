@@ -17,8 +17,9 @@ from pydantic import ValidationError
 from engine.config import EngineConfig
 from engine.errors import StartupError
 from engine.protocol import Description, Engine
+from engine.threads import in_daemon_thread
 from engine.trtllm.adapter import TrtllmEngine
-from engine.trtllm.blocking import force_exit_if_stuck, in_daemon_thread
+from engine.trtllm.blocking import force_exit_if_stuck
 from engine.trtllm.features import detect
 from engine.trtllm.library import Library, import_library, require_installed
 from engine.trtllm.options import LlmOptions, make_plan, validation_summary
@@ -48,6 +49,7 @@ def load(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Engine:
         max_logprobs=MAX_LOGPROBS,
         max_prompt_tokens=plan.max_prompt_tokens,
         adapters=tuple(config.adapters),
+        grammar_backend=plan.limits.guided_decoding_backend or "xgrammar",
     )
     logger.info("TensorRT-LLM %s honours: %s", library.version, ", ".join(sorted(abilities.features)))
     stats = StatsPoller(llm, enabled=plan.limits.enable_iter_perf_stats)

@@ -280,3 +280,10 @@ def test_the_driver_is_asked_for_gpus(library, monkeypatch, driver, gpus, usable
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(availability.ctypes, "CDLL", open_library)
     assert unusable_reason() == (None if usable else "no NVIDIA GPU was found")
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+@new
+async def test_the_description_names_the_grammar_backend(start, backend):
+    rig = start(llm_options={"guided_decoding_backend": backend})
+    assert rig.engine.description.grammar_backend == backend
