@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from partial_json_parser import ensure_json  # type: ignore[import-untyped]
-
 from openai_frontend.models.conversation import Message, ToolCall
+from openai_frontend.models.json_text import parse_json, repair_json
 from openai_frontend.models.template.capabilities import TemplateCapabilities, Turn
 from openai_frontend.models.template.escaping import ControlTokenEscaper
 from tool_parsers import Syntax
@@ -16,8 +15,6 @@ from tool_parsers import Syntax
 STANDS_IN = "stands_in"  # the key that marks a user's turn which is really a tool's result
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
-_DEEPEST = 64  # levels of nesting; templates walk arguments by recursion
-_MOST_COPIED = 100_000_000  # characters; partial-json-parser copies the rest of the text for each member
 
 
 class CallWriter:
@@ -116,44 +113,29 @@ def _match(calls: Sequence[ToolCall], results: list[Message]) -> tuple[dict[int,
 
 
 def _as_object(arguments: str) -> dict[str, Any]:
-    """Never fails: a client that is refused its own history sends it again for ever."""
+    """A call's arguments as an object. Never fails: a client would resend a refused history for ever."""
     if not arguments.strip():
         return {}
     try:
         value = _read(arguments)
-        if isinstance(value, str) and value.lstrip().startswith("{"):  # encoded twice
-            value = json.loads(value)
-        if arguments.count("[") + arguments.count("{") > _DEEPEST and _depth(value) > _DEEPEST:
-            value = arguments
-    except (ValueError, RecursionError):
+    except ValueError:
         value = arguments
     if value is None:
         return {}
-    return value if isinstance(value, dict) else {"arguments": value}
+    if isinstance(value, dict):
+        return value
+    return {"arguments": value}
 
 
 def _read(arguments: str) -> Any:
-    """JSON, or an object that was cut short: what a client keeps of a stream that it left in mid-call."""
-    try:
-        return json.loads(arguments)
-    except ValueError:
-        text = arguments.strip()
-        members = text.count(",") + text.count("{") + text.count("[")
-        if not text.startswith("{") or members * len(text) > _MOST_COPIED:
-            raise
-    closed = ensure_json(text, use_fast_fix=False)  # The "fast" way is quadratic in escaped quotes.
-    value = json.loads(closed)
-    if not value or text.startswith(closed):
-        raise ValueError("closing the object would lose text that was not cut")
+    """The value of JSON text, which a client may have cut short in mid-call, or encoded twice."""
+    value = repair_json(arguments.strip())
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return parse_json(value, lenient=True)
+    if value == {}:
+        # If the repair kept nothing of a broken text, this raises, and the text itself is kept.
+        return parse_json(arguments, lenient=True)
     return value
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, (dict, list))]:
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-        depth += 1
-    return depth
 
 
 def _short(call_id: str) -> str:
