@@ -25,6 +25,8 @@ from engine.errors import StartupError as StartupError
 
 logger = logging.getLogger(__name__)
 
+RETRY_SOON = {"retry-after": "1"}
+
 
 class ApiError(Exception):
     status = 500
@@ -108,6 +110,24 @@ class RateLimited(ApiError):
 class Unavailable(ApiError):
     status = 503
     code = "service_unavailable"
+
+
+def missing(param: str) -> InvalidRequest:
+    return InvalidRequest(f"Missing required parameter `{param}`.", param, code="missing_required_parameter")
+
+
+def unsupported(param: str, advice: str = "") -> InvalidRequest:
+    message = f"`{param}` is not supported. {advice}".strip()
+    return InvalidRequest(message, param, code="unsupported_parameter")
+
+
+def busy(reason: str, code: str = "queue_full") -> RateLimited:
+    """The refusal of a request for which a queue or a budget has no room just now."""
+    return RateLimited(f"{reason} Please retry.", code=code, headers=RETRY_SOON)
+
+
+def shutting_down() -> Unavailable:
+    return Unavailable("The server is shutting down.", headers={**RETRY_SOON, "connection": "close"})
 
 
 def as_api_error(error: Exception) -> ApiError:

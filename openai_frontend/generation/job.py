@@ -44,6 +44,7 @@ class OutputFormat:
     kind: Literal["json_schema", "regex", "grammar"]
     value: Mapping[str, Any] | str
     param: str = "response_format"  # the request field to blame
+    relaxed: bool = False  # The client said `strict: false`, so keywords that cannot be enforced are dropped.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -60,11 +61,11 @@ class Job:
     skip_special_tokens: bool | None = None  # None hides only the model's ends of turn
     fallback_max_tokens: int | None = None  # the dialect's default, when neither model nor operator has one
     cache_salt: str | None = None  # divides the caller's cached prefixes further
-    params: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the dialect's names for fields, where they differ
+    # The dialect's names for request fields, where they differ from ours.
+    params: Mapping[str, str] = field(default_factory=dict)
 
     def param(self, name: str) -> str:
+        """The name by which the client knows one of our fields, for error messages."""
         return self.params.get(name, name)
 
     @property

@@ -12,6 +12,8 @@ from openai_frontend.api.http.body import WHOLE, Integer, Items, Schema
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Options, OutputFormat
 
+ANY_OBJECT = {"type": "object"}
+
 Count = Annotated[int, Field(ge=0), WHOLE]
 Positive = Annotated[int, Field(ge=1), WHOLE]
 TokenIds = Annotated[Items[int], Field(min_length=1)]
@@ -198,7 +200,9 @@ def _response_format(wanted: ResponseFormat) -> OutputFormat:
             f"Missing required parameter `{param}`.", param, code="missing_required_parameter"
         )
     schema = wanted.json_schema.schema_
-    return OutputFormat("json_schema", {"type": "object"} if schema is None else schema)
+    if schema is None:
+        schema = ANY_OBJECT
+    return OutputFormat("json_schema", schema, relaxed=wanted.json_schema.strict is False)
 
 
 def _structured_outputs(wanted: StructuredOutputs) -> list[OutputFormat]:

@@ -96,4 +96,4 @@ def _output_format(body: ResponseRequest) -> OutputFormat | None:
     schema = {"type": "object"} if wanted.type == "json_object" else wanted.schema_
     if schema is None:
         raise missing("text.format.schema")
-    return OutputFormat("json_schema", schema, "text.format")
+    return OutputFormat("json_schema", schema, "text.format", relaxed=wanted.strict is False)
