@@ -33,7 +33,7 @@ from openai_frontend.cluster.relay import RETRY_AFTER, Relay
 from openai_frontend.cluster.wire import Call, Replicas
 from openai_frontend.errors import ApiError, Unavailable
 from openai_frontend.generation.pipeline import Pipeline
-from openai_frontend.models.registry import Name, Registry, Slot
+from openai_frontend.models.registry import ModelSlot, Name, Registry
 from openai_frontend.operations.access import access_for
 from openai_frontend.operations.lifetime import Operations
 from openai_frontend.operations.metrics import CONTENT_TYPE
@@ -139,7 +139,7 @@ class Ingress:
         slot, affinity = await self._destination(request, body)
         await self._forward(request, send, slot, body, affinity)
 
-    async def _destination(self, request: Request, body: bytes) -> tuple[Slot, bytes | None]:
+    async def _destination(self, request: Request, body: bytes) -> tuple[ModelSlot, bytes | None]:
         exchange, run = exchange_of(request), self.services.pipeline.workers.run
         size = len(body) // PARSING_COST
         sagemaker = exchange.path.startswith("/invocations")
@@ -177,7 +177,7 @@ class Ingress:
         return []
 
     async def _forward(
-        self, request: Request, send: Send, slot: Slot, body: bytes, affinity: bytes | None
+        self, request: Request, send: Send, slot: ModelSlot, body: bytes, affinity: bytes | None
     ) -> None:
         if self.services.pipeline.draining:
             raise Unavailable("The server is shutting down.", headers={**RETRY_AFTER, "connection": "close"})

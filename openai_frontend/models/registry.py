@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from openai_frontend.errors import ApiError, InvalidRequest, ModelNotFound, StartupError, Unavailable
+from engine.threads import in_daemon_thread
+from openai_frontend.errors import (
+    ApiError,
+    InvalidRequest,
+    ModelNotFound,
+    StartupError,
+    Unavailable,
+    shutting_down,
+)
 from openai_frontend.models.loading import has_weights, load_model
 from openai_frontend.models.served import ServedModel
 from openai_frontend.settings import Settings
@@ -24,13 +29,13 @@ UNLOAD_GRACE = 600.0  # seconds that running requests get to finish before an un
 
 
 @dataclass(eq=False)
-class Slot:
+class ModelSlot:
     """A configured model, loaded or not."""
 
     settings: ModelSettings
     state: State = "unloaded"
     model: ServedModel | None = None
-    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while the model loads or unloads
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,15 @@ class Name:
     """What one name in a request stands for."""
 
     id: str
-    slot: Slot
+    slot: ModelSlot
     adapter: str | None = None
 
     def permitted_by(self, allowed: frozenset[str] | None) -> bool:
-        """Allowing a model by any of its names allows them all, and its adapters."""
-        return allowed is None or self.id in allowed or not allowed.isdisjoint(self.slot.settings.names)
+        """Whether an API key's list of models covers this name. None is a key that may use every model."""
+        if allowed is None or self.id in allowed:
+            return True
+        # Allowing a model by any of its names allows its other names and its adapters.
+        return any(name in allowed for name in self.slot.settings.names)
 
 
 def names_of(model: ModelSettings, separator: str | None) -> Iterator[tuple[str, str | None]]:
@@ -58,17 +66,21 @@ def names_of(model: ModelSettings, separator: str | None) -> Iterator[tuple[str,
 
 
 def runs_in_child(settings: Settings, model: ModelSettings) -> bool:
-    """Only a lone, fixed model shares the server's process: GPUs are chosen once for a process."""
-    alone = len(settings.models) == 1 and settings.model_control_mode == "none"
-    return has_weights(model) and (not alone or bool(model.devices))
+    """Whether a model's engine needs a process of its own.
+
+    A process chooses its GPUs once, and only its exit is sure to free them. So weights are loaded in the
+    server's process only for a single model that is never unloaded and names no --devices.
+    """
+    if not has_weights(model):
+        return False
+    return len(settings.models) > 1 or settings.model_control_mode != "none" or bool(model.devices)
 
 
 class Registry:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.slots = [Slot(model) for model in settings.models]
-        self._building: set[Future[ServedModel]] = set()
-        self._closed = False
+        self.slots = [ModelSlot(model) for model in settings.models]
+        self._closed = asyncio.Event()
         self._names: dict[str, Name] = {}
         for slot in self.slots:
             for name, adapter in names_of(slot.settings, settings.lora_separator):
@@ -77,56 +89,60 @@ class Registry:
                 self._names[name] = Name(name, slot, adapter)
 
     def load_initial(self) -> None:
-        """Load what the server starts with. Blocks."""
-        wanted = self._settings.load_model
-        if unknown := [name for name in wanted if name != "*" and name not in self._names]:
-            raise StartupError(
-                f"--load-model: no model is named {unknown[0]!r}. Choose from {', '.join(self._names)}."
-            )
-        everything = self._settings.model_control_mode == "none" or "*" in wanted
-        for slot in self.slots:
-            if everything or any(self._names[name].slot is slot for name in wanted):
-                slot.model, slot.state = self._build(slot), "ready"
+        """Load the models that the server starts with. Blocks."""
+        for slot in self._initial_slots():
+            slot.model = self._build(slot)
+            slot.state = "ready"
+
+    async def load_initial_in_thread(self) -> None:
+        """Like `load_initial`, without blocking the loop. After a failure, `close` frees what was loaded."""
+        for slot in self._initial_slots():
+            slot.model = await self._build_in_thread(slot)
+            slot.state = "ready"
 
     def models(self) -> list[ServedModel]:
+        """The models that are loaded."""
         return [slot.model for slot in self.slots if slot.model]
 
     def names(self, allowed: frozenset[str] | None = None) -> list[Name]:
         """The names that can be used now."""
-        return [n for n in self._names.values() if n.slot.state == "ready" and n.permitted_by(allowed)]
+        return [
+            name for name in self._names.values() if name.slot.state == "ready" and name.permitted_by(allowed)
+        ]
 
     def default_name(self, allowed: frozenset[str] | None = None) -> str:
-        """For the routes where a request may leave the model out."""
-        if names := self.names(allowed):
-            return names[0].id
-        raise ModelNotFound("No model is loaded.", "model")
+        """The first usable name, for the routes where a request may leave the model out."""
+        names = self.names(allowed)
+        if not names:
+            raise ModelNotFound("No model is loaded.", "model")
+        return names[0].id
 
     def find(self, name: str, allowed: frozenset[str] | None = None) -> tuple[ServedModel, str | None]:
         """The model and adapter of a name. A model that is not allowed looks like one that does not exist."""
         found = self._names.get(name)
-        if found and found.permitted_by(allowed):
-            if found.slot.model and found.slot.state == "ready":
-                return found.slot.model, found.adapter
-            if found.slot.state == "loading":
-                raise Unavailable(
-                    f"The model `{name}` is still loading.", "model", headers={"retry-after": "5"}
-                )
-            raise ModelNotFound(f"The model `{name}` is not loaded.", "model")
-        known = ", ".join(f"`{known.id}`" for known in self.names(allowed)[:10]) or "none"
-        raise ModelNotFound(f"The model `{name[:200]}` does not exist. Models served here: {known}.", "model")
+        if found is None or not found.permitted_by(allowed):
+            served = ", ".join(f"`{usable.id}`" for usable in self.names(allowed)[:10]) or "none"
+            message = f"The model `{name[:200]}` does not exist. Models served here: {served}."
+            raise ModelNotFound(message, "model")
+
+        slot = found.slot
+        if slot.model and slot.state == "ready":
+            return slot.model, found.adapter
+        if slot.state == "loading":
+            raise Unavailable(f"The model `{name}` is still loading.", "model", headers={"retry-after": "5"})
+        raise ModelNotFound(f"The model `{name}` is not loaded.", "model")
 
     async def load(self, name: str, allowed: frozenset[str] | None = None) -> ServedModel:
-        slot = self._controlled_slot(name, allowed)
-        async with slot.changing:
+        slot = self._slot_to_change(name, allowed)
+        async with slot.lock:
             if slot.model:
                 raise InvalidRequest(f"The model `{name}` is already loaded.", "model")
             slot.state = "loading"
             try:
-                slot.model = await self._build_aside(slot)
+                slot.model = await self._build_in_thread(slot)
             except StartupError as error:
-                raise ApiError(
-                    f"The model `{name}` could not be loaded: {error}", code="load_failed"
-                ) from error
+                message = f"The model `{name}` could not be loaded: {error}"
+                raise ApiError(message, code="load_failed") from error
             finally:
                 slot.state = "ready" if slot.model else "unloaded"
             logger.info("Loaded %s", name)
@@ -134,54 +150,66 @@ class Registry:
 
     async def unload(self, name: str, allowed: frozenset[str] | None = None) -> None:
         """Take no more requests, let the running ones finish, then free the model."""
-        slot = self._controlled_slot(name, allowed)
-        async with slot.changing:
-            if slot.model is None:
+        slot = self._slot_to_change(name, allowed)
+        async with slot.lock:
+            model = slot.model
+            if model is None:
                 raise InvalidRequest(f"The model `{name}` is not loaded.", "model")
             slot.state = "unloading"
             clock = asyncio.get_running_loop().time
             deadline = clock() + UNLOAD_GRACE
             try:
-                while slot.model.users and clock() < deadline:  # noqa: ASYNC110
+                while model.users and clock() < deadline:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
-                # Out of sight first: to a health check, an engine that is closing looks dead.
-                model, slot.model = slot.model, None
+                # Remove the model before closing it, or a health check would take its engine for dead.
+                slot.model = None
                 await model.engine.close()
             finally:
-                slot.model, slot.state = None, "unloaded"
+                slot.model = None
+                slot.state = "unloaded"
             logger.info("Unloaded %s", name)
 
     async def close(self) -> None:
-        self._closed = True
-        for building in self._building:
-            if not building.done():
-                building.set_exception(Unavailable("The server is shutting down."))
+        """Close every engine, which fails the requests that still run. A load in progress is not awaited."""
+        self._closed.set()
         await asyncio.gather(*(model.engine.close() for model in self.models()))
 
-    async def _build_aside(self, slot: Slot) -> ServedModel:
-        """On a daemon thread, so that a slow load cannot hold up the exit. Its child ends with us."""
-        if self._closed:
-            raise Unavailable("The server is shutting down.")
-        building: Future[ServedModel] = Future()
+    def _initial_slots(self) -> list[ModelSlot]:
+        wanted = self._settings.load_model
+        for name in wanted:
+            if name != "*" and name not in self._names:
+                choices = ", ".join(self._names)
+                raise StartupError(f"--load-model: no model is named {name!r}. Choose from {choices}.")
+        if self._settings.model_control_mode == "none" or "*" in wanted:
+            return self.slots
+        wanted_slots = {self._names[name].slot for name in wanted}
+        return [slot for slot in self.slots if slot in wanted_slots]
 
-        def build() -> None:
-            with suppress(InvalidStateError):  # `close` has answered already
-                try:
-                    building.set_result(self._build(slot))
-                except Exception as error:
-                    building.set_exception(error)
-
-        self._building.add(building)
-        threading.Thread(target=build, name="load", daemon=True).start()
+    async def _build_in_thread(self, slot: ModelSlot) -> ServedModel:
+        """Build a model on a daemon thread, so that a slow load cannot hold up the process's exit."""
+        if self._closed.is_set():
+            raise shutting_down()
+        building = in_daemon_thread(lambda: self._build(slot), "load")
+        built = asyncio.wrap_future(building)
+        closed = asyncio.create_task(self._closed.wait())
         try:
-            return await asyncio.wrap_future(building)
+            await asyncio.wait([built, closed], return_when=asyncio.FIRST_COMPLETED)
+            if self._closed.is_set():
+                raise shutting_down()
+        except BaseException:
+            # A load cannot be interrupted. If the process lives on, free the model once it has been built.
+            built.cancel()
+            in_daemon_thread(lambda: asyncio.run(building.result().engine.close()), "discard")
+            raise
         finally:
-            self._building.discard(building)
+            closed.cancel()
+        return built.result()
 
-    def _build(self, slot: Slot) -> ServedModel:
+    def _build(self, slot: ModelSlot) -> ServedModel:
         return load_model(slot.settings, in_child=runs_in_child(self._settings, slot.settings))
 
-    def _controlled_slot(self, name: str, allowed: frozenset[str] | None) -> Slot:
+    def _slot_to_change(self, name: str, allowed: frozenset[str] | None) -> ModelSlot:
+        """The slot that a load or an unload names. Raises if the server or the caller may not change it."""
         if self._settings.model_control_mode != "explicit":
             raise InvalidRequest(
                 "Loading and unloading need a server started with --model-control-mode explicit."

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -95,13 +96,27 @@ def test_an_adapter_cannot_take_a_models_name():
         )
 
 
-async def test_closing_does_not_wait_for_a_load(monkeypatch):
+@pytest.mark.parametrize("ending", ["close", "cancel"])
+async def test_a_load_that_is_given_up_is_not_awaited_and_its_model_is_freed(monkeypatch, ending):
     registry = Registry(Settings(models=(ModelSettings(model="a"),), model_control_mode="explicit"))
-    stuck = threading.Event()
-    monkeypatch.setattr(registry, "_build", lambda slot: stuck.wait(60))
+    may_finish, freed = threading.Event(), threading.Event()
+
+    async def close_engine():
+        freed.set()
+
+    def build(slot):
+        may_finish.wait(60)
+        return SimpleNamespace(engine=SimpleNamespace(close=close_engine))
+
+    monkeypatch.setattr(registry, "_build", build)
     loading = asyncio.ensure_future(registry.load("a"))
     await asyncio.sleep(0)
-    await registry.close()
-    with pytest.raises(Unavailable):
+    if ending == "close":
+        await registry.close()
+    else:
+        loading.cancel()
+    with pytest.raises(Unavailable if ending == "close" else asyncio.CancelledError):
         await loading
-    stuck.set()
+    may_finish.set()
+    assert await asyncio.to_thread(freed.wait, 60)
+    assert registry.models() == []
