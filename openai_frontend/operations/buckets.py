@@ -1,20 +1,21 @@
 """The state behind rates: for each caller, a bucket of requests and a bucket of tokens.
 
-A bucket holds one minute's allowance and refills evenly. It gives whatever is asked while it holds at
-least one, so tokens can go into debt, which the refill pays off.
+A bucket holds one minute's allowance and refills evenly. While its level is at least 1 it grants any
+amount, so the token bucket can go into debt, which the refill pays off.
 """
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from openai_frontend.operations.exchange import Caller
 
 
 class Levels(NamedTuple):
-    """After a `take`. The level of a rate that the caller does not have means nothing."""
+    """The result of a `take`. A level is meaningless if the caller has no such rate."""
 
     granted: bool
     requests: float
@@ -23,7 +24,10 @@ class Levels(NamedTuple):
 
 class Buckets(Protocol):
     async def take(self, caller: Caller, requests: int, tokens: int) -> Levels:
-        """Take both or neither, in one step. The bucket of requests is consulted only if some are asked."""
+        """Take from both buckets or from neither, atomically.
+
+        With `requests` at 0, an empty request bucket is no reason to refuse.
+        """
 
     def adjust(self, caller: Caller, tokens: int) -> None:
         """Take more tokens whatever the level, or give some back if negative. Does not wait."""
@@ -31,36 +35,47 @@ class Buckets(Protocol):
     async def close(self) -> None: ...
 
 
+@dataclass(slots=True)
+class _CallerState:
+    requests: float
+    tokens: float
+    refilled_at: float
+
+
 class LocalBuckets:
-    """In this process's memory: one entry for each key that has a rate."""
+    """Buckets in this process's memory, with one entry for each API key that has a rate."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._state: dict[str, tuple[float, float, float]] = {}  # requests, tokens, and when
+        self._states: dict[str, _CallerState] = {}
 
     async def take(self, caller: Caller, requests: int, tokens: int) -> Levels:
-        request_level, token_level, now = self._refilled(caller)
-        if (requests and caller.requests_per_minute and request_level < 1) or (
-            caller.tokens_per_minute and token_level < 1
-        ):
-            return Levels(False, request_level, token_level)
-        self._state[caller.id] = (request_level - requests, token_level - tokens, now)
-        return Levels(True, request_level - requests, token_level - tokens)
+        state = self._refill(caller)
+        out_of_requests = requests and caller.requests_per_minute and state.requests < 1
+        out_of_tokens = caller.tokens_per_minute and state.tokens < 1
+        if out_of_requests or out_of_tokens:
+            return Levels(False, state.requests, state.tokens)
+        state.requests -= requests
+        state.tokens -= tokens
+        return Levels(True, state.requests, state.tokens)
 
     def adjust(self, caller: Caller, tokens: int) -> None:
-        request_level, token_level, now = self._refilled(caller)
-        self._state[caller.id] = (request_level, token_level - tokens, now)
+        self._refill(caller).tokens -= tokens
 
     async def close(self) -> None:
         pass
 
-    def _refilled(self, caller: Caller) -> tuple[float, float, float]:
+    def _refill(self, caller: Caller) -> _CallerState:
+        """Bring the caller's levels up to the present. A new caller starts with full buckets."""
         now = self._clock()
-        request_rate, token_rate = caller.requests_per_minute or 0, caller.tokens_per_minute or 0
-        requests, tokens, then = self._state.get(caller.id, (request_rate, token_rate, now))
-        minutes = (now - then) / 60
-        return (
-            min(request_rate, requests + minutes * request_rate),
-            min(token_rate, tokens + minutes * token_rate),
-            now,
-        )
+        request_rate = caller.requests_per_minute or 0
+        token_rate = caller.tokens_per_minute or 0
+        if caller.id not in self._states:
+            self._states[caller.id] = _CallerState(request_rate, token_rate, now)
+        state = self._states[caller.id]
+
+        minutes = (now - state.refilled_at) / 60
+        state.requests = min(request_rate, state.requests + minutes * request_rate)
+        state.tokens = min(token_rate, state.tokens + minutes * token_rate)
+        state.refilled_at = now
+        return state

@@ -24,7 +24,7 @@ CHALLENGE = {"www-authenticate": "Bearer"}
 
 
 class HeaderRefused(Unauthorized):
-    """In Triton's words."""
+    """A request lacks the header of --openai-restricted-api. The type and code are Triton's."""
 
     type = "authentication_error"
     code = "invalid_auth"
@@ -32,40 +32,48 @@ class HeaderRefused(Unauthorized):
 
 class Keys:
     def __init__(self, settings: AccessSettings) -> None:
-        self._pepper = secrets.token_bytes(16)
-        callers = {key: _unnamed(key, place) for place, key in enumerate(settings.api_key, 1)}
-        callers |= {entry.key: _named(entry) for entry in settings.keys}
-        self._callers = {self._digest(key.encode()): caller for key, caller in callers.items()}
-        by_group = {group: rule for rule in settings.openai_restricted_api for group in rule.groups}
+        self._digest_key = secrets.token_bytes(16)
+
+        self._callers: dict[bytes, Caller] = {}  # by the digest of their API key
+        for position, key in enumerate(settings.api_key, 1):
+            self._callers[self._digest(key.encode())] = _unnamed_caller(key, position)
+        for entry in settings.keys:
+            self._callers[self._digest(entry.key.encode())] = _named_caller(entry)
+
+        # For each restricted kind of route: the header's name, and the digest of its value.
         self._restrictions: dict[Access, tuple[str, bytes]] = {}
+        rule_of_group = {group: rule for rule in settings.openai_restricted_api for group in rule.groups}
         for access, groups in GROUPS.items():
-            if rule := next((by_group[group] for group in groups if group in by_group), None):
-                self._restrictions[access] = (rule.header, self._digest(rule.value.encode()))
+            rules = [rule_of_group[group] for group in groups if group in rule_of_group]
+            if rules:
+                self._restrictions[access] = (rules[0].header, self._digest(rules[0].value.encode()))
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
-        """Some clients fill in both headers, one with a placeholder, so either will do."""
+        """The caller whose API key the request carries. Raises if there is none."""
         if not self._callers:
             return ANONYMOUS
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        shown = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        for key in shown:
-            if key and (caller := self._callers.get(self._digest(_as_sent(key)))):
+        keys = _keys_in(headers)
+        for key in keys:
+            caller = self._callers.get(self._digest(_wire_bytes(key)))
+            if caller:
                 return caller
-        problem = "The API key is incorrect." if any(shown) else "This server needs an API key."
+        problem = "The API key is incorrect." if keys else "This server needs an API key."
         raise Unauthorized(
             f"{problem} Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.", headers=CHALLENGE
         )
 
     def check_restriction(self, headers: Mapping[str, str], access: Access) -> None:
-        if restriction := self._restrictions.get(access):
-            name, expected = restriction
-            value = headers.get(name.lower())
-            if not value or not hmac.compare_digest(self._digest(_as_sent(value)), expected):
-                raise HeaderRefused(f"This API is restricted, expecting header '{name}' with valid value")
+        """Raise if --openai-restricted-api guards this kind of route, and the request lacks its header."""
+        if access not in self._restrictions:
+            return
+        name, expected = self._restrictions[access]
+        value = headers.get(name.lower())
+        if not value or not hmac.compare_digest(self._digest(_wire_bytes(value)), expected):
+            raise HeaderRefused(f"This API is restricted, expecting header '{name}' with valid value")
 
     def _digest(self, secret: bytes) -> bytes:
-        """Only these are compared. Nobody can predict one, so timing says nothing about a near miss."""
-        return hashlib.blake2s(secret, key=self._pepper).digest()
+        """Secrets are compared only as keyed digests, so the time taken says nothing about a near miss."""
+        return hashlib.blake2s(secret, key=self._digest_key).digest()
 
 
 def check_rights(caller: Caller, access: Access) -> None:
@@ -77,23 +85,36 @@ def check_rights(caller: Caller, access: Access) -> None:
         raise Forbidden("Metrics cover every model, and this key does not.", code="admin_required")
 
 
-def _as_sent(value: str) -> bytes:
-    return value.encode("latin-1", "backslashreplace")
+def _keys_in(headers: Mapping[str, str]) -> list[str]:
+    """Some clients fill in both headers, one of them with a placeholder, so both are tried."""
+    keys = []
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append(token.strip())
+    keys.append(headers.get("x-api-key", ""))
+    return [key for key in keys if key]
 
 
-# Ids own stored responses, so changing how they are made would orphan those.
-def _named(entry: KeySettings) -> Caller:
+def _wire_bytes(header_value: str) -> bytes:
+    """Headers are decoded as Latin-1, so this gives back the bytes that the client sent."""
+    return header_value.encode("latin-1", "backslashreplace")
+
+
+# A caller's id owns its stored responses. Changing how the next two functions make ids would orphan those.
+
+
+def _named_caller(entry: KeySettings) -> Caller:
     return Caller(
-        entry.name,
-        "n1-" + hashlib.sha256(entry.name.encode()).hexdigest()[:32],
-        entry.admin,
-        None if entry.models is None else frozenset(entry.models),
-        entry.requests_per_minute,
-        entry.tokens_per_minute,
+        name=entry.name,
+        id="n1-" + hashlib.sha256(entry.name.encode()).hexdigest()[:32],
+        admin=entry.admin,
+        models=None if entry.models is None else frozenset(entry.models),
+        requests_per_minute=entry.requests_per_minute,
+        tokens_per_minute=entry.tokens_per_minute,
     )
 
 
-def _unnamed(key: str, place: int) -> Caller:
-    """The id has only the key to come from, so the hash is slow: a leaked store must not help to guess it."""
+def _unnamed_caller(key: str, position: int) -> Caller:
+    """The id is derived from the key with a slow hash, so that a leaked store does not help to guess it."""
     digest = hashlib.pbkdf2_hmac("sha256", key.encode(), b"openai-frontend caller", 100_000, 16)
-    return Caller(f"api-key-{place}", "k1-" + digest.hex(), admin=True)
+    return Caller(name=f"api-key-{position}", id="k1-" + digest.hex(), admin=True)

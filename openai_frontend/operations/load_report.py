@@ -9,16 +9,22 @@ LOAD_HEADER = "endpoint-load-metrics"
 
 
 def kv_utilization(report: Report) -> float:
-    """From 0 to 1; 0 if the engine does not know its capacity."""
-    return min(1.0, report.kv_used_tokens / report.kv_capacity_tokens) if report.kv_capacity_tokens else 0.0
+    """The part of the KV cache in use, from 0 to 1. It is 0 if the engine does not know its capacity."""
+    if not report.kv_capacity_tokens:
+        return 0.0
+    return min(1.0, report.kv_used_tokens / report.kv_capacity_tokens)
 
 
 def load_header(report: Report, form: str) -> str | None:
-    """None, as in Triton, for an unknown form or an engine that does not report its cache."""
-    used, capacity, form = kv_utilization(report), report.kv_capacity_tokens, form.lower()
-    if capacity and form == "json":
+    """The header's value. As in Triton, there is none for an unknown form or an unknown capacity."""
+    capacity = report.kv_capacity_tokens
+    if not capacity:
+        return None
+    used = kv_utilization(report)
+    form = form.lower()
+    if form == "json":
         return f'JSON {{"named_metrics":{{"kv_cache_utilization":{used:f},"max_token_capacity":{capacity}}}}}'
-    if capacity and form == "text":
+    if form == "text":
         return (
             f"TEXT named_metrics.kv_cache_utilization={used:f}, named_metrics.max_token_capacity={capacity}"
         )

@@ -1,13 +1,17 @@
 """Prometheus metrics. Requests add to plain numbers on the event loop, and a scrape reads them there.
 
+prometheus_client writes the page, but its Counter and Histogram do not keep the numbers. They take a lock
+for each update, which triples the cost of recording a request. They also follow process-wide switches
+(`_created` series, PROMETHEUS_MULTIPROC_DIR) that belong to TensorRT-LLM or to a program that embeds us.
+
 Every label value is a configured model's name or a constant of this program, so series are bounded.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -21,13 +25,14 @@ from openai_frontend.operations.load_report import kv_utilization
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "openai_frontend_"
-MODEL = "model_name"  # as TensorRT-LLM and vLLM call it
-NO_MODEL = ""  # for a request that failed before it found a model, or that uses none
+MODEL_LABEL = "model_name"  # as TensorRT-LLM and vLLM call it
+NO_MODEL = ""  # the label's value for a request that failed before it found a model, or that uses none
 
+# The upper bounds of the histograms' buckets, in seconds: for a request's waits, and for gaps between tokens.
 WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0)
 GAPS = (0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0)
 
-# Each table gives a metric's name, which is also its attribute in `Tally`, and its help.
+# The next three tables map a metric's name, which is also its attribute in `ModelCounts`, to its help text.
 HISTOGRAMS = {
     "request_duration_seconds": "From a request's arrival to its end, for those that succeeded.",
     "queue_time_seconds": "The wait for a place in the engine.",
@@ -56,52 +61,65 @@ GAUGES = {
 
 
 class Histogram:
+    """A histogram whose observations have a weight, so that tokens which arrive together cost one update."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
+        self.counts = [0] * (len(bounds) + 1)  # The last bucket is +Inf.
         self.total = 0.0
 
-    def observe(self, seconds: float, parts: int = 1) -> None:
-        """Count `parts` waits that took `seconds` in all. This runs for every streamed event."""
-        self.counts[bisect_left(self.bounds, seconds / parts)] += parts
+    def observe(self, seconds: float, weight: int = 1) -> None:
+        """Count `weight` equal waits that took `seconds` in all. This runs for every streamed event."""
+        self.counts[bisect_left(self.bounds, seconds / weight)] += weight
         self.total += seconds
 
     def buckets(self) -> list[tuple[str, float]]:
-        return list(zip([*map(str, self.bounds), "+Inf"], accumulate(self.counts), strict=True))
+        """Each bucket's upper bound and cumulative count, as Prometheus wants them."""
+        bounds = [*map(str, self.bounds), "+Inf"]
+        return list(zip(bounds, accumulate(self.counts), strict=True))
 
 
-class Tally:
-    """One model's counts. They outlive an unload, so that no counter ever falls."""
+class ModelCounts:
+    """One model's counters and histograms. They outlive an unload, so that no counter ever falls."""
 
     def __init__(self) -> None:
         self.request_duration_seconds = Histogram(WAITS)
         self.queue_time_seconds = Histogram(WAITS)
         self.time_to_first_token_seconds = Histogram(WAITS)
         self.time_between_tokens_seconds = Histogram(GAPS)
-        self.prompt_tokens = self.cached_prompt_tokens = self.completion_tokens = 0
-        self.response_cache_hits = self.response_cache_misses = 0
-        self.requests: Counter[int] = Counter({200: 0})
-        self.errors: Counter[str] = Counter()
-        self.finished_choices: Counter[str] = Counter(stop=0, length=0)
+        self.prompt_tokens = 0
+        self.cached_prompt_tokens = 0
+        self.completion_tokens = 0
+        self.response_cache_hits = 0
+        self.response_cache_misses = 0
+        self.requests: defaultdict[int, int] = defaultdict(int, {200: 0})
+        self.errors: defaultdict[str, int] = defaultdict(int)
+        self.finished_choices: defaultdict[str, int] = defaultdict(int, stop=0, length=0)
 
     def add(self, exchange: Exchange, ended_at: float) -> None:
         self.requests[exchange.outcome] += 1
-        if code := exchange.error_code:
-            self.errors[code] += 1
+        error_code = exchange.error_code
+        if error_code:
+            self.errors[error_code] += 1
         elif not exchange.cancelled:
             self.request_duration_seconds.observe(ended_at - exchange.started_at)
-        if exchange.queued_at is not None:  # Waits that ended in a refusal are the longest, so they count.
-            self.queue_time_seconds.observe((exchange.admitted_at or ended_at) - exchange.queued_at)
+
+        if exchange.queued_at is not None:
+            # A request that was never admitted counts too, because those waits are the longest.
+            left_queue_at = exchange.admitted_at or ended_at
+            self.queue_time_seconds.observe(left_queue_at - exchange.queued_at)
         if exchange.first_token_at is not None:
             self.time_to_first_token_seconds.observe(exchange.first_token_at - exchange.started_at)
         for reason in exchange.finish_reasons:
             self.finished_choices[reason] += 1
+
         if exchange.cache_hit:
             self.response_cache_hits += 1
-            return
-        self.response_cache_misses += exchange.cache_hit is False
+            return  # The engine saw none of this request's tokens.
+        if exchange.cache_hit is not None:
+            self.response_cache_misses += 1
         self.prompt_tokens += exchange.prompt_tokens
         self.cached_prompt_tokens += exchange.cached_tokens
         self.completion_tokens += exchange.completion_tokens
@@ -110,51 +128,72 @@ class Tally:
 class Metrics(Collector):
     def __init__(self, models: Registry) -> None:
         self._models = models
-        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)
+        self._counts: defaultdict[str, ModelCounts] = defaultdict(ModelCounts)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
     def gap_observer(self, model: ServedModel) -> Callable[[float, int], None]:
-        return self._tallies[model.name].time_between_tokens_seconds.observe
+        """A function that takes the seconds since a choice's last tokens, and how many arrived now."""
+        return self._counts[model.name].time_between_tokens_seconds.observe
 
     def record(self, exchange: Exchange, ended_at: float) -> None:
-        self._tallies[exchange.model.name if exchange.model else NO_MODEL].add(exchange, ended_at)
+        model_name = exchange.model.name if exchange.model else NO_MODEL
+        self._counts[model_name].add(exchange, ended_at)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """prometheus_client calls this for each scrape."""
         loaded = self._models.models()
-        for model in loaded:  # A series that starts at zero lets `rate` see the first request.
-            self._tallies.setdefault(model.name, Tally())
+        # A series that starts at zero lets Prometheus's `rate` see the first request.
+        for model in loaded:
+            self._counts.setdefault(model.name, ModelCounts())
+        of_models = {name: counts for name, counts in self._counts.items() if name != NO_MODEL}
+
         yield from _gauges(loaded)
-        of_models = {name: tally for name, tally in self._tallies.items() if name != NO_MODEL}
-        for name, text in HISTOGRAMS.items():
-            histograms = HistogramMetricFamily(PREFIX + name, text, labels=[MODEL])
-            for model_name, tally in of_models.items():
-                histogram: Histogram = getattr(tally, name)
-                histograms.add_metric([model_name], histogram.buckets(), histogram.total)
-            yield histograms
-        for name, text in COUNTERS.items():
-            counters = CounterMetricFamily(PREFIX + name, text, labels=[MODEL])
-            for model_name, tally in of_models.items():
-                counters.add_metric([model_name], getattr(tally, name))
-            yield counters
-        for name, (label, text) in LABELLED_COUNTERS.items():
-            counters = CounterMetricFamily(PREFIX + name, text, labels=[MODEL, label])
-            for model_name, tally in self._tallies.items():
-                for value, count in getattr(tally, name).items():
-                    counters.add_metric([model_name, str(value)], count)
-            yield counters
+        yield from _histograms(of_models)
+        yield from _counters(of_models)
+        yield from _labelled_counters(self._counts)
 
 
 def _gauges(models: list[ServedModel]) -> list[GaugeMetricFamily]:
-    families = [GaugeMetricFamily(name, text, labels=[MODEL, "engine_type"]) for name, text in GAUGES.items()]
+    labels = [MODEL_LABEL, "engine_type"]
+    families = [GaugeMetricFamily(name, help_text, labels=labels) for name, help_text in GAUGES.items()]
+    waiting, running, utilization, capacity, up = families
     for model in models:
         report = model.report()
-        waiting = report.waiting + model.admission.queued
-        values = (waiting, report.running, kv_utilization(report), report.kv_capacity_tokens, report.alive)
-        for family, value in zip(families, values, strict=True):
-            family.add_metric([model.name, model.engine_kind], float(value))
+        label_values = [model.name, model.engine_kind]
+        waiting.add_metric(label_values, report.waiting + model.admission.queued)
+        running.add_metric(label_values, report.running)
+        utilization.add_metric(label_values, kv_utilization(report))
+        capacity.add_metric(label_values, report.kv_capacity_tokens)
+        up.add_metric(label_values, float(report.alive))
     return families
+
+
+def _histograms(by_model: Mapping[str, ModelCounts]) -> Iterator[Metric]:
+    for name, help_text in HISTOGRAMS.items():
+        family = HistogramMetricFamily(PREFIX + name, help_text, labels=[MODEL_LABEL])
+        for model_name, counts in by_model.items():
+            histogram: Histogram = getattr(counts, name)
+            family.add_metric([model_name], histogram.buckets(), histogram.total)
+        yield family
+
+
+def _counters(by_model: Mapping[str, ModelCounts]) -> Iterator[Metric]:
+    for name, help_text in COUNTERS.items():
+        family = CounterMetricFamily(PREFIX + name, help_text, labels=[MODEL_LABEL])
+        for model_name, counts in by_model.items():
+            family.add_metric([model_name], getattr(counts, name))
+        yield family
+
+
+def _labelled_counters(by_model: Mapping[str, ModelCounts]) -> Iterator[Metric]:
+    for name, (label, help_text) in LABELLED_COUNTERS.items():
+        family = CounterMetricFamily(PREFIX + name, help_text, labels=[MODEL_LABEL, label])
+        for model_name, counts in by_model.items():
+            for label_value, count in getattr(counts, name).items():
+                family.add_metric([model_name, str(label_value)], count)
+        yield family

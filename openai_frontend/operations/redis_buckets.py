@@ -9,24 +9,19 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from contextlib import suppress
 
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.exceptions import RedisError
-
-from openai_frontend.errors import StartupError
 from openai_frontend.operations.buckets import Levels, LocalBuckets
 from openai_frontend.operations.exchange import Caller
+from openai_frontend.operations.redis_connection import FAILURES, RedisConnection
 
 logger = logging.getLogger(__name__)
 
 PREFIX = "openai-frontend:rates:v1:"
-TIMEOUT = 1.0  # seconds for one call, with its wait for a connection
-RETRY_SECONDS = 5.0
-CONNECTIONS = 16
+TIMEOUT = 1.0  # seconds for one call
+RETRY_SECONDS = 5.0  # how long Redis is left alone after a failure
 
-# LocalBuckets' rule, on the server's clock, since replicas' clocks differ. An entry expires when it would
-# be full again. Levels go back as text, because Lua's numbers would be cut to integers.
+# The same rule as in LocalBuckets, but on Redis's clock, since the replicas' clocks differ. An entry expires
+# when its buckets would be full again. Levels are returned as text, because Redis cuts numbers to integers.
 SCRIPT = """
 local request_rate, token_rate = tonumber(ARGV[1]), tonumber(ARGV[2])
 local want_requests, want_tokens, owed = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -50,31 +45,23 @@ return {granted, tostring(requests), tostring(tokens)}
 """
 
 
-def connection_pool(url: str) -> BlockingConnectionPool:
-    """Connections to the server of --store-url, made as they are needed."""
-    url = "redis" + url.removeprefix("valkey") if url.startswith("valkey") else url
-    try:
-        return BlockingConnectionPool.from_url(url, max_connections=CONNECTIONS)
-    except ValueError:  # Its text may quote a password.
-        raise StartupError("--store-url must look like redis://HOST:6379/0.") from None
-
-
 class RedisBuckets:
     def __init__(self, url: str, retry_seconds: float = RETRY_SECONDS) -> None:
-        self._pool = connection_pool(url)
-        self._script = Redis(connection_pool=self._pool).register_script(SCRIPT)
-        self._local = LocalBuckets()
+        self._connection = RedisConnection(url, TIMEOUT)
+        self._script = self._connection.script(SCRIPT)
+        self._fallback = LocalBuckets()
         self._retry_seconds = retry_seconds
-        self._retry_at: float | None = None  # None while the server answers
-        self._owed: dict[Caller, int] = {}  # adjustments not yet sent: one sum for each key
+        self._retry_at: float | None = None  # None while Redis answers
+        self._owed: dict[Caller, int] = {}  # the sum of each caller's adjustments that are not yet sent
         self._sender: asyncio.Task[None] | None = None
 
     async def take(self, caller: Caller, requests: int, tokens: int) -> Levels:
         owed = self._owed.pop(caller, 0)
-        if levels := await self._take_shared(caller, requests, tokens, owed):
+        levels = await self._take_shared(caller, requests, tokens, owed)
+        if levels is not None:
             return levels
-        self._local.adjust(caller, owed)
-        return await self._local.take(caller, requests, tokens)
+        self._fallback.adjust(caller, owed)
+        return await self._fallback.take(caller, requests, tokens)
 
     def adjust(self, caller: Caller, tokens: int) -> None:
         self._owed[caller] = self._owed.get(caller, 0) + tokens
@@ -84,23 +71,27 @@ class RedisBuckets:
     async def close(self) -> None:
         if self._sender:
             await self._sender
-        with suppress(RedisError, OSError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._pool.disconnect(), TIMEOUT)
+        await self._connection.close()
 
     async def _send_owed(self) -> None:
         while self._owed:
-            await self.take(next(iter(self._owed)), 0, 0)
+            caller = next(iter(self._owed))
+            await self.take(caller, 0, 0)  # Every take also sends what the caller owes.
 
     async def _take_shared(self, caller: Caller, requests: int, tokens: int, owed: int) -> Levels | None:
+        """Take from the buckets in Redis. Returns None while Redis is out of reach."""
         if self._retry_at is not None:
             if time.monotonic() < self._retry_at:
                 return None
-            self._retry_at = time.monotonic() + self._retry_seconds  # so that only this call waits
-        rates = (caller.requests_per_minute or 0, caller.tokens_per_minute or 0)
-        call = self._script(keys=[PREFIX + caller.id], args=[*rates, requests, tokens, owed])
+            # This call tries Redis again. Other calls use the fallback meanwhile, so only this one waits.
+            self._retry_at = time.monotonic() + self._retry_seconds
+
+        request_rate = caller.requests_per_minute or 0
+        token_rate = caller.tokens_per_minute or 0
+        arguments = [request_rate, token_rate, requests, tokens, owed]
         try:
-            granted, request_level, token_level = await asyncio.wait_for(call, TIMEOUT)
-        except (RedisError, OSError, asyncio.TimeoutError) as error:
+            granted, request_level, token_level = await self._script([PREFIX + caller.id], arguments)
+        except FAILURES as error:
             if self._retry_at is None:
                 logger.warning(
                     "The store of --store-url failed (%s). Rates count for each replica until it is back.",
@@ -108,6 +99,7 @@ class RedisBuckets:
                 )
             self._retry_at = time.monotonic() + self._retry_seconds
             return None
+
         if self._retry_at is not None:
             self._retry_at = None
             logger.info("The store of --store-url is back, and rates are shared again.")

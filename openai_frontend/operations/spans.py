@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
@@ -14,16 +14,18 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from engine.threads import in_daemon_thread
 from openai_frontend import version
 from openai_frontend.operations.exchange import Exchange
 
 SERVICE = "openai-frontend"
 FLUSH_SECONDS = 5.0
-LARGEST_INTEGER = 2**63 - 1  # in OTLP; for a larger one, the exporter logs a traceback
+# The largest integer that OTLP can carry. For a larger one, the exporter logs a traceback.
+LARGEST_INTEGER = 2**63 - 1
 
 
 def otlp_exporter(protocol: str) -> SpanExporter:
-    """It reads its endpoint, headers, certificates and timeout from the standard variables."""
+    """The exporter reads its endpoint, headers, certificates and timeout from the standard variables."""
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 
@@ -38,46 +40,51 @@ class Spans:
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": SERVICE, "service.version": version()}))
-        # Never the global provider, which would set FastAPI and other libraries tracing too.
+        # The provider stays private. Setting the global one would make FastAPI and other libraries trace too.
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))  # a bounded queue, and a thread
+        # The batch processor exports from a bounded queue, on a thread of its own.
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer(SERVICE, version())
         self._propagator = TraceContextTextMapPropagator()
 
     def record(self, exchange: Exchange, ended_at: float) -> None:
-        offset = time.time_ns() - time.monotonic_ns()
+        clock_offset = time.time_ns() - time.monotonic_ns()
 
-        def wall(moment: float) -> int:
-            return int(moment * 1e9) + offset
+        def epoch_ns(monotonic_seconds: float) -> int:
+            return int(monotonic_seconds * 1e9) + clock_offset
 
-        named = exchange.operation and exchange.requested_model
+        name = exchange.method
+        if exchange.operation and exchange.requested_model:
+            name = f"{exchange.operation} {exchange.requested_model}"
+        parent = self._propagator.extract(exchange.headers)
         span = self._tracer.start_span(
-            f"{exchange.operation} {exchange.requested_model}" if named else exchange.method,
-            self._propagator.extract(exchange.headers),
-            SpanKind.SERVER,
-            start_time=wall(exchange.started_at),
+            name, parent, SpanKind.SERVER, start_time=epoch_ns(exchange.started_at)
         )
         if not span.is_recording():
             return
         span.set_attributes({key: value for key, value in _attributes(exchange) if value is not None})
-        inside = set_span_in_context(span)
-        for name, start, end in _phases(exchange, ended_at):
-            self._tracer.start_span(name, inside, start_time=wall(start)).end(wall(end))
+
+        context = set_span_in_context(span)
+        for phase, start, end in _phases(exchange, ended_at):
+            child = self._tracer.start_span(phase, context, start_time=epoch_ns(start))
+            child.end(epoch_ns(end))
+
         if exchange.cancelled:
-            span.add_event("cancelled", timestamp=wall(ended_at))
-        if exchange.error and exchange.error.status >= 500:  # By HTTP's conventions, a 4xx is not ours.
+            span.add_event("cancelled", timestamp=epoch_ns(ended_at))
+        # By OpenTelemetry's conventions for HTTP, a 4xx does not mark the server's span as failed.
+        if exchange.error and exchange.error.status >= 500:
             span.set_status(StatusCode.ERROR)
-        span.end(wall(ended_at))
+        span.end(epoch_ns(ended_at))
 
     async def close(self) -> None:
         """Send what is queued. A receiver that is down holds the exit up for FLUSH_SECONDS at most."""
-        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
-        flush.start()
-        await asyncio.to_thread(flush.join, FLUSH_SECONDS)
+        flushed = asyncio.wrap_future(in_daemon_thread(self._provider.shutdown, "flush-spans"))
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(flushed, FLUSH_SECONDS)
 
 
 def _phases(exchange: Exchange, ended_at: float) -> Iterator[tuple[str, float, float]]:
-    """Those that the request reached. The last lasts to its end."""
+    """The name, start and end of each phase that the request reached. The last one ends with the request."""
     if exchange.queued_at is not None:
         yield "queue", exchange.queued_at, exchange.admitted_at or ended_at
     if exchange.admitted_at is not None:
@@ -87,6 +94,7 @@ def _phases(exchange: Exchange, ended_at: float) -> Iterator[tuple[str, float, f
 
 
 def _attributes(exchange: Exchange) -> Iterator[tuple[str, Any]]:
+    """The attributes of the request's span. The caller drops those whose value is None."""
     yield "http.request.method", exchange.method
     yield "url.path", exchange.printable_path
     yield "http.response.status_code", exchange.status

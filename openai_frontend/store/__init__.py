@@ -6,10 +6,8 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 
-from engine.errors import missing_extra
 from openai_frontend.errors import Unavailable
 from openai_frontend.settings import Settings
 from openai_frontend.store.interface import Bounds, BrokenChain, Record, Store
@@ -22,7 +20,7 @@ SWEEP_SECONDS = 60.0
 
 @asynccontextmanager
 async def open_store(settings: Settings) -> AsyncIterator[Store | None]:
-    """The store that the settings ask for, swept while it is open. None if it is turned off."""
+    """The store that the settings ask for, or None if it is off. Expired records are removed meanwhile."""
     if settings.disable_store:
         yield None
         return
@@ -38,7 +36,7 @@ async def open_store(settings: Settings) -> AsyncIterator[Store | None]:
 
 def default_path() -> Path:
     data = os.environ.get("XDG_DATA_HOME", "")
-    if not os.path.isabs(data):  # The XDG specification has a relative path ignored.
+    if not os.path.isabs(data):  # The XDG specification says to ignore a relative path.
         data = os.path.expanduser("~/.local/share")
     return Path(data, "openai-frontend", "responses.db")
 
@@ -47,8 +45,6 @@ async def _connect(settings: Settings) -> Store:
     bounds = Bounds(settings.store_ttl, settings.store_max_bytes)
     if not settings.store_url:
         return await SqliteStore.open(Path(settings.store_path or default_path()), bounds)
-    if find_spec("redis") is None:
-        raise missing_extra("--store-url needs redis, which", "redis")
     from openai_frontend.store.redis import RedisStore
 
     return RedisStore(settings.store_url, bounds)
@@ -57,6 +53,6 @@ async def _connect(settings: Settings) -> Store:
 async def _keep_swept(store: Store, seconds: float) -> None:
     while True:
         await asyncio.sleep(seconds)
-        with suppress(Unavailable):  # The store has logged why.
+        with suppress(Unavailable):  # The store has logged the reason, and the next round tries again.
             while await store.sweep():
                 pass

@@ -1,4 +1,4 @@
-"""What stands around each call to a store: a bound on the backlog, and one error for all its failures."""
+"""Wraps each call to a store, to bound the calls in progress and to turn every failure into one 503."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from openai_frontend.errors import Unavailable
+from openai_frontend.errors import RETRY_SOON, Unavailable
 
 logger = logging.getLogger(__name__)
 
-MAX_CALLS = 1024
-MAX_BYTES = 256 << 20
-WARNING_SECONDS = 60.0
+MAX_CALLS = 1024  # in progress at once
+MAX_BYTES = 256 << 20  # of records that wait to be written
+WARNING_SECONDS = 60.0  # the least time between two warnings in the log
 
 
 class Guard:
     def __init__(self, name: str, failures: tuple[type[Exception], ...]) -> None:
+        """`name` is for the log. `failures` are the exceptions that mean that the store is unavailable."""
         self._name = name
         self._failures = failures
         self._calls = 0
@@ -27,6 +28,7 @@ class Guard:
 
     @contextmanager
     def call(self, size: int = 0) -> Iterator[None]:
+        """Count the block as one call in progress, which writes `size` bytes."""
         if self._calls >= MAX_CALLS or self._bytes >= MAX_BYTES:
             raise self._unavailable("it is too far behind")
         self._calls += 1
@@ -44,4 +46,4 @@ class Guard:
             self._warned_at = monotonic()
             logger.warning("Responses cannot be stored or read in %s (%s).", self._name, reason)
         message = "The store of responses is unavailable. The server's log has the reason."
-        return Unavailable(message, code="store_unavailable", headers={"retry-after": "1"})
+        return Unavailable(message, code="store_unavailable", headers=RETRY_SOON)

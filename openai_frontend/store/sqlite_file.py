@@ -10,7 +10,7 @@ from pathlib import Path
 
 APPLICATION_ID = 0x4F414652  # "OAFR"
 LOCK_SECONDS = 5.0  # how long to wait for another server that shares the file
-LOG_BYTES = 4 << 20
+WAL_BYTES = 4 << 20  # the size that the write-ahead log is cut back to
 
 # Entry N takes a file from version N to N + 1. A released entry never changes.
 MIGRATIONS = [
@@ -24,7 +24,7 @@ MIGRATIONS = [
             expires_at REAL NOT NULL
         ) WITHOUT ROWID""",
         "CREATE INDEX leaves ON responses (expires_at) WHERE children = 0",
-        # Apart, so that counting a child does not write its parent's text again.
+        # The text has its own table, so that updating a parent's count of children does not rewrite it.
         "CREATE TABLE contents (id TEXT PRIMARY KEY, items BLOB NOT NULL, response BLOB NOT NULL)",
     ],
     [
@@ -43,21 +43,22 @@ class ForeignFile(Exception):
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    """Open the file, having made it or brought it up to date."""
+    """Open the file. This creates it if it is missing, and migrates it if its format is older."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Closing a descriptor drops the process's locks on its file, so an existing one is never opened here.
+    # Create the file as private; SQLite gives its side files the same mode. An existing file is not touched,
+    # because closing any descriptor of a file drops all of this process's locks on it.
     with suppress(FileExistsError):
-        path.touch(0o600, exist_ok=False)  # SQLite gives its side files the same mode.
+        path.touch(0o600, exist_ok=False)
     database = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)
     try:
         with transaction(database):
             version = _version(database, path)
         if version == 0:
             database.execute("PRAGMA auto_vacuum = FULL")  # so that the file shrinks
-        _use_log(database)
+        _enable_wal(database)
         database.execute("PRAGMA synchronous = NORMAL")  # Only a power cut can lose the last commits.
         database.execute("PRAGMA secure_delete = ON")
-        database.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+        database.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
         if version < len(MIGRATIONS):
             _migrate(database, path)
     except BaseException:
@@ -78,9 +79,12 @@ def pragma(database: sqlite3.Connection, name: str) -> int:
 
 
 def _version(database: sqlite3.Connection, path: Path) -> int:
-    version, application = pragma(database, "user_version"), pragma(database, "application_id")
-    empty = not (version or application or database.execute("SELECT 1 FROM sqlite_master").fetchone())
-    if not empty and application != APPLICATION_ID:
+    """The version of the file's format, which is 0 for a new file. Raises if we cannot use the file."""
+    version = pragma(database, "user_version")
+    application = pragma(database, "application_id")
+    has_tables = database.execute("SELECT 1 FROM sqlite_master").fetchone() is not None
+    is_new = version == 0 and application == 0 and not has_tables
+    if not is_new and application != APPLICATION_ID:
         raise ForeignFile(f"{path} is another program's database. Give another --store-path.")
     if version > len(MIGRATIONS):
         raise ForeignFile(
@@ -90,8 +94,8 @@ def _version(database: sqlite3.Connection, path: Path) -> int:
     return version
 
 
-def _use_log(database: sqlite3.Connection) -> None:
-    """Changing the journal's mode does not wait for locks, and two servers may make the file at once."""
+def _enable_wal(database: sqlite3.Connection) -> None:
+    """Retries, because two servers may create the file at once, and this pragma does not wait for locks."""
     deadline = time.monotonic() + LOCK_SECONDS
     while True:
         try:
@@ -105,7 +109,9 @@ def _use_log(database: sqlite3.Connection) -> None:
 
 def _migrate(database: sqlite3.Connection, path: Path) -> None:
     with transaction(database, write=True):
-        for statements in MIGRATIONS[_version(database, path) :]:  # Another server may have come first.
+        # Read the version again under the lock, since another server may have migrated the file meanwhile.
+        version = _version(database, path)
+        for statements in MIGRATIONS[version:]:
             for statement in statements:
                 database.execute(statement)
         database.execute(f"PRAGMA application_id = {APPLICATION_ID}")

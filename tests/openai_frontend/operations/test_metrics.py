@@ -21,7 +21,7 @@ from tests.openai_frontend.operations.watching import (
     settled,
 )
 from tests.support.redis_server import free_port
-from tests.support.server import NAME, ROOT, replay, wait_until
+from tests.support.server import NAME, ROOT, replay, sse_data, wait_until
 
 DASHBOARD = ROOT / "deploy/grafana/openai-frontend.json"
 
@@ -60,10 +60,18 @@ def test_a_request_is_counted_as_its_usage_says(server):
     assert moved("time_to_first_token_seconds_sum") < moved("request_duration_seconds_sum")
 
 
-def test_time_between_tokens_counts_tokens(server):
-    _, moved = change_by(server, lambda: chat(server, {}, "go on", max_tokens=60, stream=True))
-    assert 0 < moved("time_between_tokens_seconds_count") < 60
-    assert 0 < moved("time_between_tokens_seconds_sum") < moved("request_duration_seconds_sum")
+def test_time_between_tokens_counts_every_token_after_the_first_event(server):
+    """On a busy machine several tokens share an event. Logprobs show how many the first one had."""
+    fields = {"max_tokens": 60, "stream": True, "logprobs": True}
+    reply, moved = change_by(server, lambda: chat(server, {}, "go on", **fields))
+    choices = [event["choices"][0] for event in sse_data(reply.text)[:-1]]
+    tokens_by_event = [len(choice["logprobs"]["content"]) for choice in choices if choice.get("logprobs")]
+    assert sum(tokens_by_event) == 60
+    assert moved("time_between_tokens_seconds_count") == 60 - tokens_by_event[0]
+    assert moved("time_between_tokens_seconds_sum") < moved("request_duration_seconds_sum")
+
+
+def test_tokens_that_arrive_together_share_their_wait():
     histogram = Histogram((0.01, 0.1))
     for seconds, tokens in [(0.01, 1), (0.2, 4), (5.0, 1)]:
         histogram.observe(seconds, tokens)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,8 +12,9 @@ import pytest
 
 from openai_frontend.operations.buckets import LocalBuckets
 from openai_frontend.operations.exchange import Caller
+from openai_frontend.operations.logs import JsonFormat
 from openai_frontend.operations.rates import OPEN_ENDED_TOKENS, duration
-from tests.openai_frontend.operations.watching import bearer, chat, chat_body, keyed, open_stream, settled
+from tests.openai_frontend.operations.watching import bearer, chat, chat_body, keyed, settled
 from tests.support.models import EMBEDDER, model_folder
 from tests.support.redis_server import free_port, redis_server
 from tests.support.server import serve
@@ -70,16 +72,28 @@ def test_a_reply_with_no_limit_reserves_less_than_the_context(server):
     assert reply.headers["x-ratelimit-reset-tokens"] == duration(reserved * 60 / 100)
 
 
-def test_a_client_that_leaves_pays_for_what_was_made(server):
-    with open_stream(server, bearer("leaver")) as stream:
-        lines = stream.iter_lines()
-        next(lines)
+def test_a_client_that_leaves_pays_for_what_was_made(server, caplog, monkeypatch):
+    monkeypatch.setattr(server.services.operations._rates._buckets, "_clock", lambda: 0.0)  # no refill
+    settled(server)
+    caplog.set_level(logging.INFO, "openai_frontend")
+    body = chat_body("go on", stream=True, max_tokens=8000, logprobs=True)
+    with server.http.stream("POST", "/v1/chat/completions", json=body, headers=bearer("leaver")) as stream:
+        received, lines = 0, stream.iter_lines()
+        while received < 20:
+            received += next(lines).count('"top_logprobs"')
         refused = chat(server, bearer("leaver"))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "60")
     settled(server)
-    reset = chat(server, bearer("leaver"), max_tokens=1).headers["x-ratelimit-reset-tokens"]
-    minutes, _, seconds = reset.removesuffix("s").rpartition("m")
-    assert 40 < (int(minutes or 0) * 60 + float(seconds)) * 100 / 60 < 4000  # two prompts, and not 8,000
+
+    lines = [json.loads(JsonFormat().format(record)) for record in caplog.records]
+    [logged] = [line for line in lines if line.get("status") == 499]
+    assert received <= logged["completion_tokens"] < 8000
+    charged = logged["prompt_tokens"] + logged["completion_tokens"]
+
+    after = chat(server, bearer("leaver"), max_tokens=1)
+    if after.status_code == 200:  # On a slow machine the stream alone can use up the rate.
+        charged += after.json()["usage"]["total_tokens"]
+    assert after.headers["x-ratelimit-reset-tokens"] == duration(charged * 60 / 100)
 
 
 @pytest.mark.slow
