@@ -1,23 +1,16 @@
-"""Every setting of the server. Each base class of `Settings` is one group in `--help`."""
+"""Every setting of the server, and the ways to give one.
 
-from dataclasses import dataclass
+Dataclasses define the settings: `server`, `model`, `access`, `store`, `kserve` and `cluster`. Each field
+made by `option` is a flag, an environment variable and a config key, which `catalog` lists.
 
-from openai_frontend.settings.access import AccessSettings
-from openai_frontend.settings.cluster import ClusterSettings
-from openai_frontend.settings.kserve import KServeSettings
-from openai_frontend.settings.model import ModelSettings
-from openai_frontend.settings.server import HttpSettings, LimitSettings, RepositorySettings
-from openai_frontend.settings.store import StoreSettings
+    command_line          ─┐
+    keywords              ─┤
+    environment           ─┼─> Entry ─> assemble ─> Settings
+    document, config_file ─┤            (`values` converts each entry to its type)
+    triton_repository     ─┘
+"""
 
+from openai_frontend.settings.keywords import load_settings
+from openai_frontend.settings.server import Settings
 
-@dataclass(frozen=True, kw_only=True)
-class Settings(
-    HttpSettings,
-    RepositorySettings,
-    AccessSettings,
-    LimitSettings,
-    StoreSettings,
-    KServeSettings,
-    ClusterSettings,
-):
-    models: tuple[ModelSettings, ...]
+__all__ = ["Settings", "load_settings"]

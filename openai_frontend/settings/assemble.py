@@ -1,6 +1,7 @@
 """Puts the layers of settings together, and checks what no single value can show.
 
-The order, strongest first: a model's own entry, flags, the environment, the top of the config file.
+The order, strongest first: a model's own entry, flags or keywords, the environment, the top of the
+config file.
 """
 
 import os
@@ -10,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from openai_frontend.errors import StartupError
-from openai_frontend.settings import Settings
 from openai_frontend.settings.catalog import SourceSettings, all_definitions, definitions
 from openai_frontend.settings.config_file import read_keys, read_models, read_top_level
 from openai_frontend.settings.document import read_document
 from openai_frontend.settings.entry import Entry, suggestion
 from openai_frontend.settings.model import ModelSettings
+from openai_frontend.settings.server import Settings
 from openai_frontend.settings.triton_repository import read_repository
 from openai_frontend.settings.values import build, convert, pairs
 
@@ -28,56 +29,69 @@ class NoModelError(StartupError):
     """Nothing names a model."""
 
 
-def assemble(given: Mapping[str, Entry], environ: Mapping[str, str], spare: str | None = None) -> Settings:
-    """`given` is by setting name. `spare` names a list whose last item is MODEL, if nothing else is."""
+def assemble(
+    given: Mapping[str, Entry], environ: Mapping[str, str], list_with_model: str | None = None
+) -> Settings:
+    """`given` holds the flags and variables by setting name. `environ` serves only `key_env`."""
     entries = dict(given)
     if "config" in given:
         path = Path(convert(given["config"], definitions(SourceSettings)["config"]))
         entries = read_top_level(read_document(path)) | entries
-    if not entries.keys() & {"models", "model_repository"}:
-        entries = with_spare_as_model(entries, spare)
-    for name, setting in all_definitions().items():  # also those that every model overrides
-        if name in entries and setting.option:
+    if "models" not in entries and "model_repository" not in entries:
+        entries = take_model_from_list(entries, list_with_model)
+
+    # Check every value now, or a wrong default that each model overrides would go unnoticed.
+    for name, setting in all_definitions().items():
+        if name in entries and setting.has_flag:
             convert(entries[name], setting)
 
-    models = _models(entries)
+    entries_by_model = [entries | own for own in _own_entries_of_models(entries)]
+    models = tuple(build_model(model_entries) for model_entries in entries_by_model)
     settings: Settings = build(Settings, entries, _NOWHERE, models=models, keys=())
+    names = _unique_served_names(settings, entries_by_model)
     if "keys" in entries:
-        settings = replace(settings, keys=read_keys(entries["keys"], _served_names(settings), environ))
+        settings = replace(settings, keys=read_keys(entries["keys"], names, environ))
+
     _check_loading(settings, entries)
+    _check_tls(settings, entries)
     _check_access(settings, entries)
     return settings
 
 
-def with_spare_as_model(entries: dict[str, Entry], spare: str | None) -> dict[str, Entry]:
-    if spare is None or "model" in entries:
+def take_model_from_list(entries: dict[str, Entry], list_name: str | None) -> dict[str, Entry]:
+    """If no model is named, takes MODEL back from the list flag that swallowed it: `--api-key KEY MODEL`."""
+    if list_name is None or "model" in entries:
         return entries
-    words = entries[spare].value
-    if not isinstance(words, list):
-        return entries
-    return entries | {"model": replace(words[-1], where="MODEL"), spare: replace(words[-1], value=words[:-1])}
+    *items, last = entries[list_name].as_list()
+    return entries | {"model": replace(last, where="MODEL"), list_name: replace(last, value=items)}
 
 
 def build_model(entries: Mapping[str, Entry]) -> ModelSettings:
+    """One model's settings, with its folders resolved and its files checked."""
     if "model" not in entries:
         raise NoModelError("Name a MODEL: a Hugging Face id or a folder.")
     model: ModelSettings = build(ModelSettings, entries, entries["model"])
     for name, setting in definitions(ModelSettings).items():
-        if setting.option and setting.option.path:
-            _check_file(getattr(model, name), entries.get(name, _NOWHERE))
-    adapters = pairs(entries["lora_modules"]) if model.lora_modules else {}
+        if setting.path and name in entries:
+            _check_file(getattr(model, name), entries[name])
+
     # A model in a Triton server is known by its name there, which is no folder of ours.
-    source = model.model if model.engine == "triton" else _folder_or_id(entries["model"])
-    return replace(
-        model,
-        model=source,
-        served_model_name=model.served_model_name or (() if source == model.model else (model.model,)),
-        tokenizer=_folder_or_id(entries["tokenizer"]) if model.tokenizer else None,
-        lora_modules={name: _folder_or_id(entry) for name, entry in adapters.items()},
-    )
+    if model.engine != "triton":
+        source = _folder_or_id(entries["model"])
+        if source != model.model:
+            # Clients still use the name as it was written, and not the resolved path.
+            model = replace(model, model=source, served_model_name=model.names)
+    if model.tokenizer:
+        model = replace(model, tokenizer=_folder_or_id(entries["tokenizer"]))
+    if model.lora_modules:
+        adapters = pairs(entries["lora_modules"])
+        sources = {name: _folder_or_id(entry) for name, entry in adapters.items()}
+        model = replace(model, lora_modules=sources)
+    return model
 
 
 def _folder_or_id(entry: Entry) -> str:
+    """In a file, text that names a folder beside that file becomes its path. Other text may be a Hub id."""
     text = os.path.expanduser(entry.text().strip())
     if entry.folder is None:
         return text
@@ -91,53 +105,49 @@ def _check_file(path: str | None, entry: Entry) -> None:
         raise entry.mistake(f"there is no file {path}.")
 
 
-def _models(entries: Mapping[str, Entry]) -> tuple[ModelSettings, ...]:
+def _own_entries_of_models(entries: Mapping[str, Entry]) -> list[dict[str, Entry]]:
+    """For each model to serve, the entries that apply to it alone."""
+    listed = []
+    if "models" in entries:
+        listed += read_models(entries["models"])
     sources: SourceSettings = build(SourceSettings, entries, _NOWHERE)
-    listed = read_models(entries["models"]) if "models" in entries else []
     if sources.model_repository:
         listed += read_repository(Path(sources.model_repository), entries.get("backend"))
-    elif sources.backend not in (None, "pytorch"):  # trtllm-serve's default, and ours
+    elif sources.backend not in (None, "pytorch"):  # pytorch is trtllm-serve's default, and ours
         raise entries["backend"].mistake(
             "applies to --model-repository only. Choose the engine with --engine; "
             "a folder of prebuilt TensorRT engines is recognised as MODEL."
         )
+
     if "model" in entries:
         if listed:
             raise entries["model"].mistake(
                 "cannot be given beside `models:` or --model-repository. Add it to `models:`."
             )
-        listed = [{}]
+        return [{}]  # a lone model has only the server-wide entries
     if not listed:
         raise NoModelError(
             "Name a MODEL (a Hugging Face id or a folder), a --config file with `models:`, "
             "or a --model-repository."
         )
-    models = tuple(build_model({**entries, **own}) for own in listed)
-    _check_names(models, [{**entries, **own} for own in listed])
-    return models
+    return listed
 
 
-def _check_names(models: tuple[ModelSettings, ...], layers: list[dict[str, Entry]]) -> None:
+def _unique_served_names(settings: Settings, entries_by_model: list[dict[str, Entry]]) -> list[str]:
+    """Every name that a request may give as its model. A name that is used twice is refused."""
     taken: dict[str, Entry] = {}
-    for model, entries in zip(models, layers, strict=True):
-        claims = [(name, entries.get("served_model_name", entries["model"])) for name in model.names]
-        if not model.triton_lora_names:
-            claims += [(name, entries["lora_modules"]) for name in model.lora_modules]
-        for name, entry in claims:
+    for model, entries in zip(settings.models, entries_by_model, strict=True):
+        for name, adapter in model.served_names(settings.lora_separator):
+            if adapter is None:
+                entry = entries.get("served_model_name", entries["model"])
+            else:
+                entry = entries["lora_modules"]
             if name in taken:
                 raise entry.mistake(
                     f"the name {name} is already used at {taken[name].where}. Each model needs its own name."
                 )
             taken[name] = entry
-
-
-def _served_names(settings: Settings) -> list[str]:
-    names: list[str] = []
-    for model in settings.models:
-        names += [*model.names, *(() if model.triton_lora_names else model.lora_modules)]
-        if settings.lora_separator:
-            names += [model.names[0] + settings.lora_separator + adapter for adapter in model.lora_modules]
-    return names
+    return list(taken)
 
 
 def _check_loading(settings: Settings, entries: Mapping[str, Entry]) -> None:
@@ -154,11 +164,15 @@ def _check_loading(settings: Settings, entries: Mapping[str, Entry]) -> None:
             raise entry.mistake(f"no model is named {name}." + suggestion(name, names))
 
 
-def _check_access(settings: Settings, entries: Mapping[str, Entry]) -> None:
+def _check_tls(settings: Settings, entries: Mapping[str, Entry]) -> None:
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise entries["ssl_keyfile"].mistake("needs --ssl-certfile too.")
     for name in ("ssl_certfile", "ssl_keyfile"):
-        _check_file(getattr(settings, name), entries.get(name, _NOWHERE))
+        if name in entries:
+            _check_file(getattr(settings, name), entries[name])
+
+
+def _check_access(settings: Settings, entries: Mapping[str, Entry]) -> None:
     for key in settings.keys:
         if key.key in settings.api_key:
             raise entries["api_key"].mistake(f"is also the key named {key.name}, which has other rights.")

@@ -16,10 +16,17 @@ class ClusterSettings:
     store_url: str | None = option(None, "Valkey or Redis, to share stored responses and rate limits", "URL")
 
     def __post_init__(self) -> None:
-        models: tuple[ModelSettings, ...] = getattr(self, "models", ())  # `Settings` has them
+        # This runs as part of `Settings`, which has the models.
+        models: tuple[ModelSettings, ...] = getattr(self, "models", ())
+        on_ray = self.ray or self.ray_address
         for model in models:
-            if (model.replicas or model.max_replicas) and not (self.ray or self.ray_address):
-                flag = "--replicas" if model.replicas else "--max-replicas"
-                raise StartupError(f"{flag} needs --ray. Without it, one process runs each model once.")
-            if model.max_replicas and model.max_replicas < (model.replicas or 1):
+            if not on_ray:
+                _refuse_without_ray("--replicas", model.replicas)
+                _refuse_without_ray("--max-replicas", model.max_replicas)
+            if model.max_replicas and model.replicas and model.max_replicas < model.replicas:
                 raise StartupError(f"{model.names[0]}: --max-replicas is less than --replicas.")
+
+
+def _refuse_without_ray(flag: str, count: int | None) -> None:
+    if count:
+        raise StartupError(f"{flag} needs --ray. Without it, one process runs each model once.")

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from openai_frontend.settings.access import KeySettings
-from openai_frontend.settings.catalog import all_definitions, definitions
+from openai_frontend.settings.catalog import all_definitions, definitions, key_name
 from openai_frontend.settings.entry import Entry, suggestion
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.other_servers import is_engine_option
-from openai_frontend.settings.values import build, by_setting, convert, key_name
+from openai_frontend.settings.values import build, by_setting, convert
 
 VERSION = 1
 
@@ -27,15 +27,18 @@ def read_top_level(document: Entry) -> dict[str, Entry]:
     _refuse_engine_options(entries)
     # An `x-` key is a place for YAML anchors, as in Compose files.
     entries = {key: entry for key, entry in entries.items() if not key.startswith("x-")}
-    return _with_friendly_names(by_setting(entries, known, also=("name", "aliases")))
+    entries = by_setting(entries, known, also=("name", "aliases"))
+    return _with_served_model_name(entries)
 
 
 def read_models(entry: Entry) -> list[dict[str, Entry]]:
+    """The entries of each item under `models:`, by setting name."""
     known = definitions(ModelSettings)
     server_keys = all_definitions().keys() - known.keys()
     models = []
     for item in _list(entry, "- model: ID"):
-        entries = {"model": item} if isinstance(item.value, str) else item.mapping()
+        is_bare_id = isinstance(item.value, str)
+        entries = {"model": item} if is_bare_id else item.mapping()
         for key, value in entries.items():
             if key_name(key) in server_keys:
                 raise value.mistake("is a setting of the whole server. Move it to the top of the file.")
@@ -43,11 +46,12 @@ def read_models(entry: Entry) -> list[dict[str, Entry]]:
         own = by_setting(entries, known, also=("name", "aliases"))
         if "model" not in own:
             raise item.mistake("needs `model`: a Hugging Face id or a folder.")
-        models.append(_with_friendly_names(own))
+        models.append(_with_served_model_name(own))
     return models
 
 
 def read_keys(entry: Entry, models: Sequence[str], environ: Mapping[str, str]) -> tuple[KeySettings, ...]:
+    """The items under `keys:`. `models` holds the served names that a key may be limited to."""
     by_name: dict[str, KeySettings] = {}
     names_by_secret: dict[str, str] = {}
     for item in _list(entry, "- name: NAME"):
@@ -63,27 +67,38 @@ def read_keys(entry: Entry, models: Sequence[str], environ: Mapping[str, str]) -
 
 def _read_key(item: Entry, models: Sequence[str], environ: Mapping[str, str]) -> KeySettings:
     known = definitions(KeySettings)
-    for word in item.mapping():  # an unknown word is not repeated: it may be the key itself
-        if key_name(word) not in (*known, "key_env"):
-            hint = suggestion(key_name(word), (*known, "key_env"))
+    allowed = (*known, "key_env")
+    for field in item.mapping():
+        if key_name(field) not in allowed:
+            # The message does not repeat the unknown field, which may be the API key itself.
+            hint = suggestion(key_name(field), allowed)
             raise item.mistake(f"an entry takes only {', '.join(known)} and key_env.{hint}")
+
     entries = by_setting(item.mapping(), known, also=("key_env",))
-    if ("key" in entries) == ("key_env" in entries):
+    sources = entries.keys() & {"key", "key_env"}
+    if len(sources) != 1:
         raise item.mistake("needs either `key`, or `key_env` with the name of an environment variable.")
-    if variable := entries.get("key_env"):
-        if not environ.get(variable.text(), "").strip():
-            raise variable.mistake("the environment variable that it names is not set.")
-        entries["key"] = variable.holding(environ[variable.text()])
+    if "key_env" in entries:
+        entries["key"] = _secret_from_variable(entries["key_env"], environ)
     if "models" in entries and entries["models"].value is None:
         raise entries["models"].mistake("is empty. List some models, or remove it to allow them all.")
+
     key: KeySettings = build(KeySettings, entries, item)
     for name in key.models or ():
         if name not in models:
             raise entries["models"].mistake(f"no model is named {name}." + suggestion(name, models))
-    for rate in ("requests_per_minute", "tokens_per_minute"):
-        if getattr(key, rate) is not None and getattr(key, rate) < 1:
-            raise entries[rate].mistake("must be at least 1. Remove it for no limit.")
+    for name in ("requests_per_minute", "tokens_per_minute"):
+        rate = getattr(key, name)
+        if rate is not None and rate < 1:
+            raise entries[name].mistake("must be at least 1. Remove it for no limit.")
     return key
+
+
+def _secret_from_variable(variable: Entry, environ: Mapping[str, str]) -> Entry:
+    secret = environ.get(variable.text(), "")
+    if not secret.strip():
+        raise variable.mistake("the environment variable that it names is not set.")
+    return variable.holding(secret)
 
 
 def _list(entry: Entry, example: str) -> list[Entry]:
@@ -102,9 +117,10 @@ def _refuse_engine_options(entries: Mapping[str, Entry]) -> None:
             )
 
 
-def _with_friendly_names(entries: dict[str, Entry]) -> dict[str, Entry]:
+def _with_served_model_name(entries: dict[str, Entry]) -> dict[str, Entry]:
     """Turns `name` and `aliases` into `served_model_name`."""
-    name, aliases = entries.pop("name", None), entries.pop("aliases", None)
+    name = entries.pop("name", None)
+    aliases = entries.pop("aliases", None)
     written = name or aliases
     if written is None:
         return entries
@@ -113,7 +129,9 @@ def _with_friendly_names(entries: dict[str, Entry]) -> dict[str, Entry]:
     first = name or entries.get("model")
     if first is None:
         raise written.mistake("needs `name` or `model` beside it.")
-    setting = definitions(ModelSettings)["served_model_name"]
-    others = convert(aliases, setting) if aliases else ()
-    names = [first.holding(first.text()), *(written.holding(alias) for alias in others)]
+
+    names = [first.holding(first.text())]
+    if aliases is not None:
+        setting = definitions(ModelSettings)["served_model_name"]
+        names += [written.holding(alias) for alias in convert(aliases, setting)]
     return entries | {"served_model_name": replace(written, value=names)}

@@ -1,135 +1,175 @@
-"""Reads a YAML or JSON file, however an editor saved it, into entries that know their line."""
+"""Reads a YAML or JSON file into entries that know their line."""
 
-import codecs
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from engine.files import YAML_MERGE_TAG, InvalidYamlValue, parse_json, read_text, yaml_loader
 from openai_frontend.errors import StartupError
 from openai_frontend.settings.entry import Entry
 
 MAX_BYTES = 8 << 20
 MAX_VALUES = 200_000  # counted after aliases are expanded
-_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+# Text that was pasted from a web page is often indented with these. Outside quotes, they count as spaces.
+_NO_BREAK_SPACE = "\xa0"
+
+_JSON_STRING = r'"(?:[^"\\]|\\.)*"'
+# In valid JSON, this matches each key, each scalar, each opening bracket and each line end.
+_JSON_TOKEN = re.compile(_JSON_STRING + r"|[\[{\n]|[^\s,:\]}]+")
 
 
 def read_document(path: Path) -> Entry:
-    text = read_text(path)
+    text = read_text(path, max_bytes=MAX_BYTES)
+    # Version 1 of the config file allows a second byte-order mark, and DOS's end-of-file character.
+    text = text.lstrip("\ufeff").rstrip("\x1a")
     if path.suffix.lower() == ".json":
-        text = _json_as_yaml(text, path)
+        return _read_json(text, path)
+    return _read_yaml(text, path)
+
+
+def json_with_plain_spaces(text: str) -> str:
+    """Replaces the no-break spaces that stand outside JSON's strings."""
+    if _NO_BREAK_SPACE not in text:
+        return text
+    parts = re.split(f"({_JSON_STRING})", text)
+    for index in range(0, len(parts), 2):  # the strings are at the odd indexes
+        parts[index] = parts[index].replace(_NO_BREAK_SPACE, " ")
+    return "".join(parts)
+
+
+def _yaml_with_plain_spaces(text: str, path: Path) -> str:
+    """Replaces the no-break spaces that stand outside YAML's quoted scalars."""
+    if _NO_BREAK_SPACE not in text:
+        return text
+    # Only the text with plain spaces can be scanned. The quoted parts are then copied from the original.
+    plain = text.replace(_NO_BREAK_SPACE, " ")
+    characters = list(plain)
+    with yaml_loader(plain, path) as scanner:
+        while scanner.check_token():
+            token = scanner.get_token()
+            if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+                quoted = slice(token.start_mark.index, token.end_mark.index)
+                characters[quoted] = text[quoted]
+    return "".join(characters)
+
+
+def _read_json(text: str, path: Path) -> Entry:
+    text = json_with_plain_spaces(text)
+    parse_json(text, path)  # raises for a syntax error
+    # Objects become tuples of pairs, so that a repeated key is kept and can be reported with its line.
+    data = json.loads(text, object_pairs_hook=tuple)
     try:
-        loader = yaml.SafeLoader(text)
+        return _JsonEntries(path, text).entry(data)
+    except RecursionError:
+        raise StartupError(f"{path}: it is nested too deeply.") from None
+
+
+def _read_yaml(text: str, path: Path) -> Entry:
+    with yaml_loader(_yaml_with_plain_spaces(text, path), path) as loader:
         root = loader.get_single_node()
         if root is None:
             return Entry({}, str(path))
-        return _Reader(path, loader).entry(root, root.start_mark.line, "")
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_mistake(path, text, error) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise StartupError(f"{path}, line {line}: remove the control character.") from None
-    except RecursionError:
-        raise StartupError(f"{path}: is nested too deeply, or an alias refers to itself.") from None
+        return _YamlEntries(path, loader).entry(root, _line_of(root), "")
 
 
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise StartupError(f"{path}: cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise StartupError(f"{path}: is larger than {MAX_BYTES >> 20} MiB, so it is not a settings file.")
-    try:
-        text = data.decode(json.detect_encoding(data.removeprefix(codecs.BOM_UTF8) or b" "))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise StartupError(f"{path}, line {line}: is not UTF-8. Save the file as UTF-8.") from None
-    text = re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    if text.startswith("```"):
-        raise StartupError(f"{path}, line 1: remove the ``` lines around the text.")
-    return text.replace("\xa0", " ")  # text pasted from a web page often has no-break spaces
+class _Entries:
+    """Makes the entries of one file, and counts them."""
 
-
-def _json_as_yaml(text: str, path: Path) -> str:
-    """Checks JSON's own syntax, and respells the tokens that YAML 1.1 would read otherwise."""
-    try:
-        json.loads(text)
-    except json.JSONDecodeError as error:
-        problem = error.msg
-        if text.startswith(("//", "/*", "#"), error.pos):
-            problem = "it allows no comments"
-        elif text.startswith(("}", "]"), error.pos) and text[: error.pos].rstrip().endswith(","):
-            problem = "remove the comma after the last item"
-        raise StartupError(f"{path}, line {error.lineno}: is not valid JSON: {problem}.") from None
-    except RecursionError:
-        raise StartupError(f"{path}: is nested too deeply.") from None
-
-    def respell(token: re.Match[str]) -> str:
-        if token[0].startswith('"'):
-            return json.dumps(json.loads(token[0]), ensure_ascii=False)
-        return " " if token[0] == "\t" else f"!!float {token[0]}"
-
-    return re.sub(r'"(?:[^"\\]|\\.)*"|\t|-?[\d.]+[eE][-+]?\d+', respell, text)
-
-
-def _syntax_mistake(path: Path, text: str, error: yaml.MarkedYAMLError) -> StartupError:
-    """PyYAML's own message quotes the line, which may hold a key."""
-    problem = re.sub(r"(alias|tag|handle) ['\"].*", r"\1", error.problem or "cannot be parsed")
-    mark = error.problem_mark
-    if error.context_mark and (error.context or "").startswith("while scanning a"):
-        mark = error.context_mark  # where the unfinished key or quote began
-    if "another document" in problem:
-        problem = "it holds a second document"
-    elif mark and text[mark.index : mark.index + 1] == "\t":
-        problem = "use spaces, not tabs"
-    elif "alias" in (error.context or "") + problem:
-        problem += "; put a value that starts with * in quotes"
-    return StartupError(f"{path}, line {mark.line + 1 if mark else 1}: is not valid YAML: {problem}.")
-
-
-class _Reader:
-    def __init__(self, path: Path, loader: yaml.SafeLoader) -> None:
+    def __init__(self, path: Path) -> None:
         self._path = path
         self._folder = path.absolute().parent
-        self._loader = loader
         self._count = 0
 
-    def entry(self, node: yaml.Node, line: int, key: str) -> Entry:
-        where = f"{self._path}, line {line + 1}" + (f": {key}" if key else "")
+    def _next_place(self, line: int, key: str) -> str:
+        where = f"{self._path}, line {line}"
+        if key:
+            where += f": {key}"
         self._count += 1
         if self._count > MAX_VALUES:
             raise StartupError(f"{where}: the file holds more than {MAX_VALUES} values.")
+        return where
+
+
+class _JsonEntries(_Entries):
+    """`json` keeps no positions, so this walks the parsed data and the text's tokens in step."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        super().__init__(path)
+        self._tokens = _json_tokens(text)
+
+    def entry(self, data: Any, key: str = "", key_line: int | None = None) -> Entry:
+        line, token = next(self._tokens)
+        where = self._next_place(key_line or line, key)
+        if isinstance(data, tuple):
+            return Entry(self._mapping(data), where, self._folder)
+        if isinstance(data, list):
+            items = [self.entry(item, key) for item in data]
+            return Entry(items, where, self._folder)
+        if data is None or isinstance(data, str):
+            return Entry(data, where, self._folder, data)
+        return Entry(token, where, self._folder, data)  # a number keeps its spelling, such as 1.10
+
+    def _mapping(self, pairs: tuple[tuple[str, Any], ...]) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        for key, data in pairs:
+            line, _ = next(self._tokens)
+            entry = self.entry(data, key, line)
+            if key in entries:
+                raise entry.mistake(f"is given twice; the first is at {entries[key].where}.")
+            entries[key] = entry
+        return entries
+
+
+class _YamlEntries(_Entries):
+    def __init__(self, path: Path, loader: yaml.SafeLoader) -> None:
+        super().__init__(path)
+        self._loader = loader
+
+    def entry(self, node: yaml.Node, line: int, key: str) -> Entry:
+        where = self._next_place(line, key)
         if isinstance(node, yaml.MappingNode):
             return Entry(self._mapping(node), where, self._folder)
         if isinstance(node, yaml.SequenceNode):
-            items = [self.entry(item, item.start_mark.line, key) for item in node.value]
+            items = [self.entry(item, _line_of(item), key) for item in node.value]
             return Entry(items, where, self._folder)
-        typed = self._scalar(node)
-        return Entry(None if typed is None else node.value, where, self._folder, typed)
-
-    def _scalar(self, node: yaml.Node) -> Any:
         try:
-            return self._loader.construct_object(node)
-        except (ValueError, KeyError):  # it only looked like a date or a number
-            return node.value
+            typed = self._loader.construct_object(node)
+        except InvalidYamlValue:  # it only looked like a date or a number
+            typed = node.value
+        if typed is None:
+            return Entry(None, where, self._folder)
+        return Entry(node.value, where, self._folder, typed)
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Entry]:
+        """A mapping's own keys win over those that `<<` merges in, and earlier merges over later ones."""
         merged: dict[str, Entry] = {}
         own: dict[str, Entry] = {}
         for key, value in node.value:
-            line = key.start_mark.line
             if not isinstance(key, yaml.ScalarNode):
-                raise StartupError(f"{self._path}, line {line + 1}: a key must be plain text.")
-            entry = self.entry(value, line, key.value)
-            if key.tag == _MERGE_TAG:
-                for source in entry.value if isinstance(entry.value, list) else [entry]:
+                raise StartupError(f"{self._path}, line {_line_of(key)}: a key must be plain text.")
+            entry = self.entry(value, _line_of(key), key.value)
+            if key.tag == YAML_MERGE_TAG:
+                for source in entry.as_list():
                     merged = source.mapping() | merged
-            elif key.value in own:
-                raise entry.mistake(f"is given twice; the first is at {own[key.value].where}.")
             else:
                 own[key.value] = entry
         return merged | own
+
+
+def _json_tokens(text: str) -> Iterator[tuple[int, str]]:
+    """The line and first token of each key and value, in the order of the text."""
+    line = 1
+    for match in _JSON_TOKEN.finditer(text):
+        if match[0] == "\n":
+            line += 1
+        else:
+            yield line, match[0]
+
+
+def _line_of(node: yaml.Node) -> int:
+    return node.start_mark.line + 1

@@ -7,6 +7,7 @@ text until their setting is known: `revision: 1.10` and `name: no` mean what the
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,25 +21,38 @@ class Entry:
     value: str | list[Entry] | dict[str, Entry] | None
     where: str  # such as "--port" or "server.yaml, line 3: port"
     folder: Path | None = None  # what relative paths start from, when that is not the working directory
-    typed: Any = None  # a scalar as YAML or JSON reads it
+    typed: Any = None  # a scalar with the type that YAML, JSON or Python gave it
 
     def mistake(self, problem: str) -> StartupError:
-        return StartupError(" ".join(f"{self.where}: {problem}".splitlines()))
+        """The error to raise for this entry: one line that starts with its place."""
+        lines = f"{self.where}: {problem}".splitlines()
+        return StartupError(" ".join(lines))
 
     def holding(self, data: Any) -> Entry:
-        """Plain data, at this entry's place."""
+        """A new entry that holds `data`, at the same place as this one."""
         if isinstance(data, Mapping):
             return replace(self, value={str(key): self.holding(item) for key, item in data.items()})
         if isinstance(data, list | tuple):
             return replace(self, value=[self.holding(item) for item in data])
-        return replace(self, value=None if data is None else str(data), typed=data)
+        if data is None:
+            return replace(self, value=None, typed=None)
+        if isinstance(data, os.PathLike):
+            return replace(self, value=os.fspath(data), typed=data)
+        return replace(self, value=str(data), typed=data)
 
     def plain(self) -> Any:
+        """The value as ordinary dicts, lists and typed scalars."""
         if isinstance(self.value, dict):
             return {key: item.plain() for key, item in self.value.items()}
         if isinstance(self.value, list):
             return [item.plain() for item in self.value]
         return self.typed
+
+    def as_list(self) -> list[Entry]:
+        """The items of a list, or else this entry alone."""
+        if isinstance(self.value, list):
+            return self.value
+        return [self]
 
     def mapping(self) -> dict[str, Entry]:
         if not isinstance(self.value, dict):
@@ -54,15 +68,25 @@ class Entry:
 
 
 def entry_from_data(data: Any, where: str) -> Entry:
-    """Plain data that has no lines: each value is placed by its key."""
+    """An entry for data that has no lines. Each value's place is its path, such as `models[0].dtype`."""
     if isinstance(data, Mapping):
-        return Entry({str(key): entry_from_data(item, f"{where}.{key}") for key, item in data.items()}, where)
+        by_key = {str(key): entry_from_data(item, f"{where}.{key}") for key, item in data.items()}
+        return Entry(by_key, where)
     if isinstance(data, list | tuple):
-        return Entry([entry_from_data(item, f"{where}[{index}]") for index, item in enumerate(data)], where)
+        items = [entry_from_data(item, f"{where}[{index}]") for index, item in enumerate(data)]
+        return Entry(items, where)
     return Entry(None, where).holding(data)
+
+
+def closest(word: str, known: Iterable[str], cutoff: float) -> str | None:
+    """The known word that is most like `word`, if their likeness, from 0 to 1, reaches `cutoff`."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return next(iter(matches), None)
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """A sentence to append to a message, or nothing when no known word is close."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {close[0]}?" if close else ""
+    meant = closest(word, known, cutoff)
+    if meant is None:
+        return ""
+    return f" Did you mean {meant}?"

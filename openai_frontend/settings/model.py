@@ -100,9 +100,22 @@ class ModelSettings:
     triton_url: str | None = option(None, "triton engine: the server's gRPC address", "URL")
     triton_model: str | None = option(None, "triton engine: the model's name on that server", "NAME")
 
-    llm_options: dict[str, Any] = field(default_factory=dict)  # engine options from a Triton model repository
-    triton_lora_names: bool = False  # its adapters are named <model><separator><adapter>
+    # Engine options from a Triton model repository.
+    llm_options: dict[str, Any] = field(default_factory=dict)
+    # As in Triton, an adapter answers only to <model><separator><adapter>, and not to its bare name.
+    triton_lora_names: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The model's own name, then its aliases."""
         return self.served_model_name or (self.model,)
+
+    def served_names(self, lora_separator: str | None) -> list[tuple[str, str | None]]:
+        """Each name that a request may give for this model, with the adapter that the name selects."""
+        served: list[tuple[str, str | None]] = [(name, None) for name in self.names]
+        for adapter in self.lora_modules:
+            if not self.triton_lora_names:
+                served.append((adapter, adapter))
+            if lora_separator:
+                served.append((self.names[0] + lora_separator + adapter, adapter))
+        return served

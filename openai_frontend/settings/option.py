@@ -6,8 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Option:
+    """What a setting declares beside its type and its default."""
+
     help: str
-    metavar: str | None = None
+    metavar: str | None = None  # stands for the value in --help; "BYTES" also allows units such as MiB
     aliases: tuple[str, ...] = ()  # other servers' names for it, without dashes in front
     minimum: float | None = None
     maximum: float | None = None

@@ -1,11 +1,12 @@
-"""What becomes of the flags of Triton's frontend and trtllm-serve that have no twin here."""
+"""Translates the flags and values of Triton's frontend, trtllm-serve and vLLM, or advises on them."""
 
 from openai_frontend.settings.entry import Entry
 
 _VERBOSITY_FLAG = "--tritonserver-log-verbose-level"
 LOG_FLAGS = ("--uvicorn-log-level", _VERBOSITY_FLAG)
 
-_WORDS = {
+# For each of our settings, other servers' values and what we call them.
+_SYNONYMS = {
     "log_level": {"trace": "debug", "verbose": "debug", "critical": "error", "internal_error": "error"},
     "reasoning_parser": dict.fromkeys(("deepseek-r1", "deepseek_r1", "qwen3"), "think"),
     "dtype": {"half": "float16", "float": "float32"},
@@ -58,21 +59,37 @@ _ADVICE = {
 
 
 def is_engine_option(name: str) -> bool:
-    return name in _ENGINE_OPTIONS or (name.endswith("_config") and name != "override_generation_config")
+    if name == "override_generation_config":  # vLLM's name for our `defaults`
+        return False
+    return name in _ENGINE_OPTIONS or name.endswith("_config")
 
 
 def advice(name: str) -> str | None:
     """What to do instead of another server's flag, given as a key such as `cp_size`."""
-    return _ADVICE.get(name) or (_IN_OPTIONS_FILE.format(name) if is_engine_option(name) else None)
+    if name in _ADVICE:
+        return _ADVICE[name]
+    if is_engine_option(name):
+        return _IN_OPTIONS_FILE.format(name)
+    return None
 
 
-def in_our_words(name: str, flag: Entry) -> Entry | None:
-    """A flag for the setting `name`, with another server's value respelled. None if it asks for nothing."""
-    if not isinstance(flag.value, str):
-        return flag
-    if flag.where.replace("_", "-") == _VERBOSITY_FLAG:
-        if not flag.value.isdecimal():
-            raise flag.mistake(f"expected a whole number, not {flag.value!r}.")
-        return flag.holding("debug") if flag.value.strip("0") else None
-    word = _WORDS.get(name, {}).get(flag.value)
-    return flag.holding(word) if word else flag
+def in_our_words(name: str, entry: Entry) -> Entry | None:
+    """The entry for the setting `name`, with another server's value translated. None if it sets nothing."""
+    if not isinstance(entry.value, str):
+        return entry
+    if entry.where.replace("_", "-") == _VERBOSITY_FLAG:
+        return _log_level_for_verbosity(entry)
+    synonyms = _SYNONYMS.get(name, {})
+    if entry.value in synonyms:
+        return entry.holding(synonyms[entry.value])
+    return entry
+
+
+def _log_level_for_verbosity(entry: Entry) -> Entry | None:
+    """Triton's verbosity 0 leaves the log level alone, and any other means debug."""
+    verbosity = entry.text()
+    if not verbosity.isdecimal():
+        raise entry.mistake(f"expected a whole number, not {verbosity!r}.")
+    if set(verbosity) == {"0"}:
+        return None
+    return entry.holding("debug")

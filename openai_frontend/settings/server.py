@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from openai_frontend.settings.access import AccessSettings
+from openai_frontend.settings.cluster import ClusterSettings
+from openai_frontend.settings.kserve import KServeSettings
+from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.option import option
+from openai_frontend.settings.store import StoreSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,3 +68,19 @@ class LimitSettings:
     max_tools: int = option(512, "tools in a request", "N", minimum=1)
     max_schema_bytes: int = option(256 << 10, "the size of one schema, regex or grammar", "BYTES", minimum=1)
     max_backlog_tokens: int = option(8192, "tokens that may wait for a stalled reader", "N", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(
+    HttpSettings,
+    RepositorySettings,
+    AccessSettings,
+    LimitSettings,
+    StoreSettings,
+    KServeSettings,
+    ClusterSettings,
+):
+    """Every setting of one server. `load_settings` builds and checks it."""
+
+    # A new option goes in a base class: each is one group in `--help`, with its docstring as the title.
+    models: tuple[ModelSettings, ...]

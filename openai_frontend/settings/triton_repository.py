@@ -4,14 +4,24 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from engine.files import read_text
 from openai_frontend.errors import StartupError
-from openai_frontend.settings.document import read_document, read_text
+from openai_frontend.settings.document import MAX_BYTES, read_document
 from openai_frontend.settings.entry import Entry, suggestion
 from openai_frontend.settings.other_servers import in_our_words
 
 _BACKEND_FILES = {"tensorrtllm": "model.yaml", "llmapi": "model.yaml", "vllm": "model.json"}
 
-# Engine options that are settings of ours, so that they work on every engine.
+# The few things that are read from config.pbtxt.
+_COMMENT = re.compile(r"#.*")
+_GPU_DEVICE_IDS = re.compile(r'"GPU_DEVICE_IDS"[^}]*?string_value\s*:\s*"([^"]+)"')
+_INSTANCE_GROUP_GPUS = re.compile(r"\bgpus\s*:\s*\[([\d\s,]+)\]")
+_SPECIFIC_VERSIONS = re.compile(r"\bspecific\s*:?\s*\{([^}]*)\}")
+
+_VERSION_FOLDER = re.compile(r"0|[1-9][0-9]*")
+_PLACEHOLDER = re.compile(r"\$\{\w+\}")
+
+# A backend's options that become settings of ours, and so work on every engine: their name, then ours.
 _SHARED = {
     name: name
     for name in (
@@ -61,90 +71,140 @@ _VLLM_ONLY = (
 
 
 def read_repository(folder: Path, backend: Entry | None) -> list[dict[str, Entry]]:
-    files = ["model.yaml", "model.json"]
-    if backend is not None and backend.value is not None:
-        if backend.text() not in _BACKEND_FILES:
-            raise backend.mistake(f"{backend.value!r} is not one of {', '.join(_BACKEND_FILES)}.")
-        files.sort(key=lambda name: name != _BACKEND_FILES[backend.text()])
+    """The entries of each model in the repository, by setting name."""
+    file_names = _model_file_names(backend)
     try:
         members = _folders(folder)
         if not members:
             raise StartupError(f"{folder}: holds no models. Expected NAME/1/model.yaml or NAME/1/model.json.")
-        return [_read_model(member, files) for member in members]
+        return [_read_model(member, file_names) for member in members]
     except OSError as error:
-        raise StartupError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _folders(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.is_dir() and not path.name.startswith((".", "__")) and path.name != "lost+found"
-    )
+def _model_file_names(backend: Entry | None) -> list[str]:
+    """The files that may describe a model, with that of --backend first."""
+    if backend is None or backend.value is None:
+        return ["model.yaml", "model.json"]
+    if backend.text() not in _BACKEND_FILES:
+        raise backend.mistake(f"{backend.value!r} is not one of {', '.join(_BACKEND_FILES)}.")
+    return [_BACKEND_FILES[backend.text()], "model.yaml", "model.json"]
 
 
-def _read_model(folder: Path, files: list[str]) -> dict[str, Entry]:
+def _folders(parent: Path) -> list[Path]:
+    """The subfolders, without those that tools and file systems leave behind."""
+    found = []
+    for path in sorted(parent.iterdir()):
+        is_litter = path.name.startswith((".", "__")) or path.name == "lost+found"
+        if path.is_dir() and not is_litter:
+            found.append(path)
+    return found
+
+
+def _read_model(folder: Path, file_names: list[str]) -> dict[str, Entry]:
     config_path = folder / "config.pbtxt"
-    config = re.sub(r"(?m)#.*$", "", read_text(config_path)) if config_path.exists() else ""
-    version = _version(folder, config)
-    path = next((version / name for name in files if (version / name).exists()), None)
-    if path is None:
-        raise StartupError(
-            f"{version}: has no model.yaml or model.json, so it is not an LLM API or vLLM model. Serve its "
-            "checkpoint or engine folder as MODEL, or leave it in Triton and use --engine triton."
-        )
-    document = read_document(path)
-    options = {key: entry for key, entry in document.mapping().items() if entry.value is not None}
-    if "model" not in options:
-        raise document.mistake("needs `model`: a Hugging Face id or a folder.")
-    for key, entry in options.items():
-        if isinstance(entry.value, str) and re.fullmatch(r"\$\{\w+\}", entry.value):
-            raise entry.mistake(f"is still the template's placeholder. Fill in {key}.")
-    entries = _from_vllm(options) if path.suffix == ".json" else _from_llm_api(options, document)
+    config = ""
+    if config_path.exists():
+        config = _COMMENT.sub("", read_text(config_path, max_bytes=MAX_BYTES))
 
-    place = Entry(None, str(folder))
-    aliases = entries["served_model_name"].plain() if "served_model_name" in entries else []
-    names = [folder.name, *(aliases if isinstance(aliases, list) else [aliases])]
-    entries["served_model_name"] = place.holding(list(dict.fromkeys(map(str, names))))
-    if devices := re.search(r'"GPU_DEVICE_IDS"[^}]*?string_value\s*:\s*"([^"]+)"', config):
-        entries["devices"] = Entry(devices[1], f"{config_path}: GPU_DEVICE_IDS")
-    elif devices := re.search(r"\bgpus\s*:\s*\[([\d\s,]+)\]", config):
-        entries["devices"] = Entry(devices[1].strip(), f"{config_path}: gpus")
+    version = _version_folder(folder, config)
+    path = _model_file(version, file_names)
+    document = read_document(path)
+    options = _options(document)
+    adapters_path = version / "multi_lora.json"
     if path.suffix == ".json":
+        entries = _from_vllm(options)
         has_adapters = "enable_lora" in options and options["enable_lora"].text().lower() == "true"
     else:
-        has_adapters = (version / "multi_lora.json").exists()
+        entries = _from_llm_api(options, document)
+        has_adapters = adapters_path.exists()
+
+    place = Entry(None, str(folder))
+    entries["served_model_name"] = place.holding(_names(folder, entries.get("served_model_name")))
+    devices = _devices(config, config_path)
+    if devices is not None:
+        entries["devices"] = devices
     if has_adapters:
-        adapters = read_document(version / "multi_lora.json")
+        adapters = read_document(adapters_path)
         entries["lora_modules"] = replace(adapters, value=adapters.mapping())
         entries["triton_lora_names"] = place.holding(True)
     return entries
 
 
-def _version(folder: Path, config: str) -> Path:
-    """The highest version that the model's policy allows."""
-    versions = {
-        int(path.name): path for path in _folders(folder) if re.fullmatch(r"0|[1-9][0-9]*", path.name)
-    }
-    if policy := re.search(r"\bspecific\s*:?\s*\{([^}]*)\}", config):
-        allowed = set(map(int, re.findall(r"\d+", policy[1])))
+def _version_folder(folder: Path, config: str) -> Path:
+    """The highest version that the model's version_policy allows."""
+    versions = {}
+    for path in _folders(folder):
+        if _VERSION_FOLDER.fullmatch(path.name):
+            versions[int(path.name)] = path
+
+    problem = "has no version folder"
+    policy = _SPECIFIC_VERSIONS.search(config)
+    if policy:
+        allowed = {int(number) for number in re.findall(r"\d+", policy[1])}
         versions = {number: path for number, path in versions.items() if number in allowed}
+        problem += " that version_policy allows"
     if not versions:
-        raise StartupError(
-            f"{folder}: has no version folder{' that version_policy allows' if policy else ''}. "
-            "A repository holds NAME/1/model.yaml or NAME/1/model.json."
-        )
+        raise StartupError(f"{folder}: {problem}. A repository holds NAME/1/model.yaml or NAME/1/model.json.")
     return versions[max(versions)]
 
 
+def _model_file(version: Path, file_names: list[str]) -> Path:
+    for name in file_names:
+        if (version / name).exists():
+            return version / name
+    raise StartupError(
+        f"{version}: has no model.yaml or model.json, so it is not an LLM API or vLLM model. Serve its "
+        "checkpoint or engine folder as MODEL, or leave it in Triton and use --engine triton."
+    )
+
+
+def _options(document: Entry) -> dict[str, Entry]:
+    """The options in a model's file that have a value."""
+    options = {key: entry for key, entry in document.mapping().items() if entry.value is not None}
+    if "model" not in options:
+        raise document.mistake("needs `model`: a Hugging Face id or a folder.")
+    for key, entry in options.items():
+        if isinstance(entry.value, str) and _PLACEHOLDER.fullmatch(entry.value):
+            raise entry.mistake(f"is still the template's placeholder. Fill in {key}.")
+    return options
+
+
+def _names(folder: Path, served_model_name: Entry | None) -> list[str]:
+    """A model is named after its folder. Any other names in vLLM's served_model_name are aliases."""
+    names = [folder.name]
+    if served_model_name is not None:
+        for item in served_model_name.as_list():
+            alias = str(item.plain())
+            if alias not in names:
+                names.append(alias)
+    return names
+
+
+def _devices(config: str, config_path: Path) -> Entry | None:
+    match = _GPU_DEVICE_IDS.search(config)
+    if match:
+        return Entry(match[1], f"{config_path}: GPU_DEVICE_IDS")
+    match = _INSTANCE_GROUP_GPUS.search(config)
+    if match:
+        return Entry(match[1].strip(), f"{config_path}: gpus")
+    return None
+
+
 def _from_llm_api(options: dict[str, Entry], document: Entry) -> dict[str, Entry]:
-    entries = {_LLM_API[key]: entry for key, entry in options.items() if key in _LLM_API}
-    # triton_config sets Triton's own batching and streaming, which have no part here.
-    rest = {key: entry for key, entry in options.items() if key not in (*_LLM_API, "triton_config")}
-    if "backend" in rest and rest["backend"].text().lower() == "pytorch":
-        del rest["backend"]
-    if rest:
-        entries["llm_options"] = replace(document, value=rest)
+    entries = {}
+    engine_options = {}
+    for key, entry in options.items():
+        if key == "triton_config":  # Triton's own batching and streaming
+            continue
+        if key == "backend" and entry.text().lower() == "pytorch":  # the default
+            continue
+        if key in _LLM_API:
+            entries[_LLM_API[key]] = entry
+        else:
+            engine_options[key] = entry
+    if engine_options:
+        entries["llm_options"] = replace(document, value=engine_options)
     return entries
 
 
@@ -156,5 +216,6 @@ def _from_vllm(options: dict[str, Entry]) -> dict[str, Entry]:
             entries[_VLLM[key]] = in_our_words(key, entry) or entry
         elif key not in _VLLM_ONLY and entry.value != "auto":
             hint = suggestion(key, (*_VLLM, *_VLLM_ONLY), cutoff=0.85)
-            raise entry.mistake("is a vLLM option that cannot be honoured here." + (hint or " Remove it."))
+            advice = hint or " Remove it."
+            raise entry.mistake(f"is a vLLM option that cannot be honoured here.{advice}")
     return entries

@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 import pytest
 
 from engine.errors import StartupError
-from openai_frontend.settings import Settings, catalog
+from openai_frontend.settings import Settings, catalog, load_settings
 from openai_frontend.settings.access import RestrictedApi
 from openai_frontend.settings.command_line import (
     Parser,
@@ -19,7 +19,6 @@ from openai_frontend.settings.command_line import (
 )
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.option import option
-from openai_frontend.settings.values import without_none
 
 
 def value_of(settings, name):
@@ -40,13 +39,13 @@ def test_a_lone_model_has_every_default():
 def simple_settings():
     for title, members in catalog.groups().items():
         for setting in members:
-            hint = without_none(setting.hint)
-            if title == "Files" or setting.option.path:
+            hint = catalog.without_none(setting.hint)
+            if title == "Files" or setting.path:
                 continue
             if get_origin(hint) is Literal:
                 value = next(choice for choice in get_args(hint) if choice != setting.default)
             elif hint in (int, float):
-                value = hint(setting.option.maximum or (setting.default or setting.option.minimum or 0) + 1)
+                value = hint(setting.maximum or (setting.default or setting.minimum or 0) + 1)
             elif hint is str:
                 value = "text"
             else:
@@ -55,13 +54,14 @@ def simple_settings():
 
 
 @pytest.mark.parametrize(("setting", "value"), list(simple_settings()))
-def test_a_setting_is_a_flag_a_variable_and_a_key(setting, value):
+def test_a_setting_is_a_flag_a_variable_a_key_and_a_keyword(setting, value):
     ways = [
         parse_settings(["m", "--ray", setting.flag, str(value)]),
         parse_settings(["m", "--ray"], {setting.variable: str(value)}),
         settings_from_mapping({"model": "m", "ray": True, setting.name: value}),
+        load_settings("m", environ={}, ray=True, **{setting.name: value}),
     ]
-    assert [value_of(settings, setting.name) for settings in ways] == [value] * 3
+    assert [value_of(settings, setting.name) for settings in ways] == [value] * 4
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path):
@@ -130,6 +130,23 @@ def test_spellings(line, name, value):
     assert (settings.models[0].model, value_of(settings, name)) == ("m", value)
 
 
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("1k", 1000),
+        ("1MB", 10**6),
+        ("64 mib", 64 << 20),
+        ("64Mi", 64 << 20),
+        ("4.1MB", 4_100_000),
+        ("1e6", 10**6),
+        ("1_024", 1024),
+        ("512B", 512),
+    ],
+)
+def test_sizes(text, size):
+    assert parse_settings(["m", "--max-body-bytes", text]).max_body_bytes == size
+
+
 def test_lists_in_variables():
     environ = {"API_KEY": "a,b", "DEVICES": "[0, 1]", "LORA_MODULES": "a=x,b=y", "MODEL": "m", "HOST": ""}
     settings = parse_settings([], {f"OPENAI_FRONTEND_{name}": text for name, text in environ.items()})
@@ -148,6 +165,11 @@ def test_lists_in_variables():
         ("m --port 1.5", "expected a whole number"),
         ("m --queue-timeout nan", "expected a number"),
         ("m --max-body-bytes lots", "a size such as 64MiB"),
+        ("m --max-body-bytes 1,5MB", "a size such as 64MiB"),
+        ("m --store-max-bytes 1MB", "must be at least 1048576, not 1MB"),
+        ("m --port 1e999999999", "expected a whole number"),
+        ("m --max-seq-length 1", "Did you mean --max-seq-len?"),
+        ("m --lora-separator + --served-model-name m m+a --lora-modules a=x", "name m+a is already used"),
         ("m --engine vllm", "is not one of auto, tensorrt-llm"),
         ("m --defaults {top_k:5}", "not valid JSON"),
         ("m --lora-modules a", "NAME=VALUE"),

@@ -73,6 +73,37 @@ def test_files_as_people_save_them(read, content):
     assert read(content) == read(CONFIG)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("server.yaml", "models:\n~~-~model:~m\n~~~~name:~'a~b'\napi_key:~\"c~d\"~#~it's\n"),
+        ("server.json", '{~"models":~[{"model":~"m",~"name":~"a~b"}],\n~"api_key":~"c~d"}'),
+    ],
+)
+def test_no_break_spaces_stay_in_quoted_values(tmp_path, name, text):
+    (tmp_path / name).write_text(text.replace("~", "\xa0"), encoding="utf-8")
+    settings = parse_settings(["--config", tmp_path / name])
+    assert (settings.models[0].names, settings.api_key) == (("a\xa0b",), ("c\xa0d",))
+
+
+def test_json_keeps_spellings_and_lines(tmp_path):
+    path = tmp_path / "server.json"
+    text = (
+        '{"x-a": [[], {}, "\\"]{", null],\n\t"port": 8e3,\n"models": [\n{"model": "m",\n"revision": 1.10}]}'
+    )
+    path.write_text(text)
+    settings = parse_settings(["--config", path])
+    assert (settings.port, settings.models[0].revision) == (8000, "1.10")
+    for old, new, words in [
+        ("revision", "revison", "line 5: revison: is not a known key"),
+        ("revision", "model", "line 5: model: is given twice; the first is at .*line 4"),
+        ('"model"', '"name"', "line 4: models: needs `model`"),
+    ]:
+        path.write_text(text.replace(old, new))
+        with pytest.raises(StartupError, match=words):
+            parse_settings(["--config", path])
+
+
 def test_a_key_may_name_an_adapter_in_tritons_way(read):
     settings = read(CONFIG.replace("[café, sql]", "[café+sql]"), "--lora-separator", "+")
     assert settings.keys[0].models == ("café+sql",)
@@ -108,21 +139,21 @@ def test_paths_start_at_the_file(read, tmp_path):
     ("old", "new", "words"),
     [
         ("version: 1", "version: 2\nnovelty: 1", "line 1: version: this release reads version 1"),
-        ("version: 1", "```yaml", "line 1: remove the ``` lines"),
+        ("version: 1", "```yaml", "line 1: not valid YAML"),
         ("port:", "prot:", "line 2: prot: is not a known key here. Did you mean port?"),
         ("8000", "eighty", "line 2: port: expected a whole number"),
         ("8000", "8.000", "line 2: port: 8.000 could mean two numbers"),
-        ("8000", "1\nport: 2", "line 3: port: is given twice"),
+        ("8000", "1\nport: 2", "line 3: not valid YAML: port is given twice"),
         ("8000", "1\nopenai-port: 2", "line 3: openai-port: is given twice"),
         ("port: 8000", "kv_cache_config: {}", "--extra-llm-api-options"),
         ("port: 8000", "api_key:", "line 2: api_key: needs a value"),
         ("port: 8000", "api_key: hush", "is also the key named web"),
-        ("port: 8000", "api_key: *hush", "line 2: is not valid YAML"),
-        ("port: 8000", 'api_key: "hush', "line 2: is not valid YAML"),
-        ("port: 8000", "api_key: !hush x", "line 2: is not valid YAML"),
+        ("port: 8000", "api_key: *hush", "line 2: not valid YAML"),
+        ("port: 8000", 'api_key: "hush', "line 2: not valid YAML"),
+        ("port: 8000", "api_key: !hush x", "line 2: not valid YAML"),
         ("port: 8000", "model: m", "line 2: model: cannot be given beside `models:`"),
         ("port: 8000", "x-loop: &a [*a]", "refers to itself"),
-        ("    name: café", "\tname: café", "line 7: is not valid YAML: use spaces, not tabs"),
+        ("    name: café", "\tname: café", "line 7: not valid YAML: it holds a tab"),
         ("    name: café", "    port: 1", "line 7: port: is a setting of the whole server"),
         ("- model: org/chat", "- task: embed", "line 6: models: needs `model`"),
         ("org/embed", "gpt-4o", "line 12: models: the name gpt-4o is already used at"),
@@ -147,9 +178,9 @@ def test_a_mistake_names_its_place(read, old, new, words):
 
 
 def test_other_encodings_and_missing_files_are_named(read):
-    with pytest.raises(StartupError, match="line 7: is not UTF-8"):
+    with pytest.raises(StartupError, match="line 7: not UTF-8"):
         read(CONFIG.encode("latin-1"))
-    with pytest.raises(StartupError, match=r"absent\.yaml: cannot be read"):
+    with pytest.raises(StartupError, match=r"absent\.yaml: No such file"):
         parse_settings(["--config", "absent.yaml"])
 
 
