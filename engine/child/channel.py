@@ -1,4 +1,4 @@
-"""The socket between a parent and its child: pickles, each after its length."""
+"""The socket between a parent and its child. Each message is a pickle, preceded by its length."""
 
 from __future__ import annotations
 
@@ -13,10 +13,14 @@ from engine.protocol import Report
 
 _LENGTH = struct.Struct("!Q")
 
-# Parent to child: jobs to start, by number, and the numbers of jobs to abort.
+# A job is a `Request` to generate for, or a list of inputs to encode. The parent gives each job a number.
+
+# Parent to child: the jobs to start, by number, and the numbers of the jobs to abort.
 Orders = tuple[dict[int, Any], list[int]]
-# Child to parent: (job, its output or an `EngineError`, whether the job is over), and the engine's state.
-Results = tuple[list[tuple[int, Any, bool]], Report]
+# A job's number, its output or an `EngineError`, and whether this is the job's last result.
+Result = tuple[int, Any, bool]
+# Child to parent: the results since the last message, and the engine's state.
+Results = tuple[list[Result], Report]
 
 
 def frame(message: object) -> bytes:
@@ -33,17 +37,19 @@ def read_frame(connection: socket.socket) -> Any:
 def _read_exactly(connection: socket.socket, count: int) -> bytearray:
     data = bytearray()
     while len(data) < count:
-        if not (piece := connection.recv(count - len(data))):
+        piece = connection.recv(count - len(data))
+        if not piece:
             raise ConnectionResetError("the other process has gone")
         data += piece
     return data
 
 
 class Channel(asyncio.Protocol):
-    """Sends at most one message a loop turn, and asks for it only when the socket has room.
+    """One end of the socket, on the event loop. Each message that arrives is passed to `receive`.
 
-    So it buffers one message beyond the transport's 64 kB. Whatever else waits stays with its owner, where
-    it is bounded by the live requests and their `max_tokens`.
+    The channel calls `collect` for a message to send at most once a loop turn, and only when the socket has
+    room. So it buffers one message beyond the transport's 64 kB. Other output stays with the channel's owner,
+    where it is bounded by the live requests and their `max_tokens`.
     """
 
     def __init__(self, collect: Callable[[], object], receive: Callable[[Any], None]) -> None:
@@ -52,17 +58,18 @@ class Channel(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
-        self._wanted = self._paused = False
-        self.lost: asyncio.Future[None] = self._loop.create_future()
+        self._has_output = False  # `wake` was called since the last message went out
+        self._paused = False  # the transport's buffer is full
+        self.lost: asyncio.Future[None] = self._loop.create_future()  # done once the connection has ended
 
     async def open(self, connection: socket.socket) -> None:
         """Use a copy of the socket, so that its owner can close the original from any thread."""
         await self._loop.create_connection(lambda: self, sock=connection.dup())
 
     def wake(self) -> None:
-        """There is something to send."""
-        if not self._wanted:
-            self._wanted = True
+        """Tell the channel that `collect` has something to send."""
+        if not self._has_output:
+            self._has_output = True
             self._loop.call_soon(self._flush)
 
     def close(self) -> None:
@@ -88,7 +95,8 @@ class Channel(asyncio.Protocol):
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            (length,) = _LENGTH.unpack_from(buffer)
+            end = _LENGTH.size + length
             if len(buffer) < end:
                 return
             message = pickle.loads(buffer[_LENGTH.size : end])
@@ -96,6 +104,9 @@ class Channel(asyncio.Protocol):
             self._receive(message)
 
     def _flush(self) -> None:
-        if self._wanted and not self._paused and self._transport and not self._transport.is_closing():
-            self._wanted = False
-            self._transport.write(frame(self._collect()))
+        if not self._has_output or self._paused:
+            return
+        if self._transport is None or self._transport.is_closing():
+            return
+        self._has_output = False
+        self._transport.write(frame(self._collect()))

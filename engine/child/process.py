@@ -1,4 +1,4 @@
-"""One child process, from its start to its end. Waiting for either blocks."""
+"""Starts and stops one child process. `wait_until_ready` and `stop` block their thread."""
 
 from __future__ import annotations
 
@@ -8,15 +8,22 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import wait
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import IO, Any, cast
 
 from engine.child.channel import frame, read_frame
+from engine.child.logs import relay_logs
 from engine.config import EngineConfig
 from engine.errors import StartupError
+from engine.threads import in_daemon_thread
 
 # With -c there is no main module for TensorRT-LLM's MPI workers to import again.
 _PROGRAM = "import sys; sys.path[:] = sys.argv[3:]; from engine.child.host import main; main()"
+
+REAP_SECONDS = 5.0  # to wait for a killed process, which never ends if it is inside a hung driver
+LAST_LOG_SECONDS = 1.0  # to wait for the last lines of its log
 
 
 class Process:
@@ -25,16 +32,19 @@ class Process:
         self._config = config
         self._pickled_tokenizer = pickled_tokenizer
         environment = _environment(config.devices)
-        self.socket, theirs = socket.socketpair()
-        # Nothing is written to the lifeline. The child dies when it closes, as it does when we die.
-        watched, held = os.pipe()
-        self._lifeline = os.fdopen(held, "wb")
+        self.socket, child_socket = socket.socketpair()
+        # The lifeline is a pipe that carries no data. It closes when the parent dies, which kills the child.
+        child_lifeline, parent_lifeline = os.pipe()
+        self._lifeline = os.fdopen(parent_lifeline, "wb")
+        descriptors = (child_socket.fileno(), child_lifeline)
+        arguments = [str(argument) for argument in (*descriptors, *sys.path)]
         try:
             self._popen = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(watched), *map(str, sys.path)],
+                [sys.executable, "-c", _PROGRAM, *arguments],
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), watched),
+                stderr=subprocess.PIPE,
+                pass_fds=descriptors,
                 start_new_session=True,  # out of reach of signals meant for the server's process group
             )
         except OSError as error:
@@ -42,11 +52,13 @@ class Process:
             self._lifeline.close()
             raise StartupError(f"Cannot start a process for the engine: {error.strerror}.") from error
         finally:
-            theirs.close()
-            os.close(watched)
+            child_socket.close()
+            os.close(child_lifeline)
+        stderr = cast(IO[bytes], self._popen.stderr)
+        self._log_relay = in_daemon_thread(partial(relay_logs, stderr, config.model), "child log")
 
     def wait_until_ready(self) -> Any:
-        """The engine's description. Otherwise ends the process and raises `StartupError`."""
+        """The engine's description. If it cannot start, ends the process and raises `StartupError`."""
         timeout = self._config.startup_timeout
         try:
             self.socket.settimeout(timeout)
@@ -59,7 +71,7 @@ class Process:
             raise StartupError(message) from None
         except OSError:
             self.stop(grace=1)
-            raise StartupError(f"The engine's process {self.fate()} while it was starting.") from None
+            raise StartupError(f"The engine's process {self.how_it_ended()} while it was starting.") from None
         except BaseException:
             self.stop(grace=0)
             raise
@@ -68,14 +80,16 @@ class Process:
             raise answer
         return answer
 
-    def fate(self) -> str | None:
-        """How the process ended, or None while it runs."""
+    def how_it_ended(self) -> str | None:
+        """Words for a message, such as "exited with status 1". None while the process runs."""
         code = self._popen.poll()
         if code is None:
             return None
         if code == -signal.SIGKILL:
             return "was killed (often for lack of memory)"
-        return f"ended with signal {-code}" if code < 0 else f"exited with status {code}"
+        if code < 0:
+            return f"ended with signal {-code}"
+        return f"exited with status {code}"
 
     def kill(self) -> None:
         """Kill the child and its workers, which hold the GPU's memory. Does not block."""
@@ -91,23 +105,28 @@ class Process:
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(grace)
         self.kill()
-        with suppress(subprocess.TimeoutExpired):  # a process inside a hung driver cannot be reaped
-            self._popen.wait(5)
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(REAP_SECONDS)
+        wait([self._log_relay], LAST_LOG_SECONDS)
         self.socket.close()
 
 
 def _environment(devices: tuple[int, ...] | None) -> dict[str, str]:
-    """`devices` counts among the GPUs that this process may see."""
     environment = dict(os.environ)
     if devices is not None:
-        names = [str(index) for index in devices]
-        if (allowed := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
-            visible = allowed.replace(",", " ").split()
-            if not all(0 <= index < len(visible) for index in devices):
-                raise StartupError(
-                    f"devices {list(devices)} is out of range: it counts from 0 among the "
-                    f"{len(visible)} GPUs in CUDA_VISIBLE_DEVICES."
-                )
-            names = [visible[index] for index in devices]
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(_device_names(devices))
     return environment
+
+
+def _device_names(devices: tuple[int, ...]) -> list[str]:
+    """CUDA's names for `devices`, which are indexes among the GPUs that this process may see."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return [str(index) for index in devices]
+    visible = allowed.replace(",", " ").split()
+    if not all(0 <= index < len(visible) for index in devices):
+        raise StartupError(
+            f"devices {list(devices)} is out of range: it counts from 0 among the "
+            f"{len(visible)} GPUs in CUDA_VISIBLE_DEVICES."
+        )
+    return [visible[index] for index in devices]

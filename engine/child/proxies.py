@@ -1,4 +1,4 @@
-"""The `Engine` and `Encoder` that stand for a child process's."""
+"""The `Engine` and `Encoder` in the parent, which pass each call on to the real one in the child."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def load_engine_in_child(config: EngineConfig, tokenizer: PreTrainedTokenizerBas
 
 
 def load_encoder_in_child(config: EngineConfig) -> Encoder:
-    """Blocks likewise."""
+    """Blocks until the encoder is ready, or raises `StartupError`."""
     return ChildEncoder(Supervisor(config, None))
 
 
@@ -61,7 +61,10 @@ class ChildEngine(_Proxy):
             else:
                 stream.put(Step(*output))
 
-        stream = Stream(lambda: self._supervisor.abort(number))
+        def abort() -> None:
+            self._supervisor.abort(number)
+
+        stream = Stream(abort)
         number = self._supervisor.submit(request, receive)
         return stream
 
@@ -77,7 +80,7 @@ class ChildEncoder(_Proxy):
         try:
             output = await answer.get()
         finally:
-            self._supervisor.abort(number)
+            self._supervisor.abort(number)  # does nothing if the job has finished
         if isinstance(output, EngineError):
             raise output
         return output

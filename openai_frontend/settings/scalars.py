@@ -88,14 +88,17 @@ def _adapter(kind: type, minimum: float | None, maximum: float | None) -> "TypeA
     return TypeAdapter(Annotated[kind, Field(ge=minimum, le=maximum)])
 
 
-def _number(text: str, setting: Definition) -> Decimal | int:
-    """Raises `ValueError` for anything but a finite number. As a Decimal, 1e6 is a valid int to pydantic."""
+def _number(text: str, setting: Definition) -> int | float:
+    """Raises `ValueError` for anything but a finite number. Pydantic alone would refuse 1e6 as an int."""
     size = _SIZE.fullmatch(text.lower())
     if size and setting.is_size:
         return int(Decimal(size["number"]) * _UNITS[size["unit"]])
-    if not math.isfinite(float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError(text)
-    return Decimal(text)
+    if number.is_integer():
+        return int(Decimal(text))  # exact, where a float would round a large number
+    return number
 
 
 def _in_words(kind: type, setting: Definition) -> str:

@@ -2,15 +2,17 @@
 and unpickling one is a test's chance to run code there."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 from engine import replay
-from engine.errors import RequestRejected
+from engine.errors import PromptTooLong, RequestRejected
 from engine.protocol import Report
 
 
@@ -36,6 +38,15 @@ class Spy(Bytes):
             facts["worker"] = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"]).pid
         with (folder / "starts").open("a") as starts:
             print(json.dumps(facts), file=starts)
+        if (folder / "talk").exists():
+            logging.getLogger("engine.test").info("100% of two\nlines")
+            logging.getLogger("engine.test").debug("below the level")
+            warnings.warn("deprecated", stacklevel=1)
+            os.write(2, b"native \xff\n\r 10%\r100%")
+            logging.getLogger("engine.test").error("start%send", "😀" * 1_000_000)
+        if (folder / "flood").exists():
+            for number in range(3000):
+                logging.getLogger("engine.test").warning("%d %s", number, "x" * 2000)
         if (folder / "hang").exists():
             time.sleep(120)
         if (folder / "crash").exists():
@@ -56,6 +67,8 @@ class Spy(Bytes):
             stream = generate(self, request)
             if request.adapter == "rejected":
                 stream.fail(LocalRejection("not that"))
+            if request.adapter == "too long":
+                stream.fail(PromptTooLong(8, 9))
             return stream
 
         async def rigged_close(self):

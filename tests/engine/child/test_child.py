@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import logging
 import os
 import signal
 import sys
+import threading
 from dataclasses import replace
 
 import psutil
@@ -12,7 +14,7 @@ import pytest
 
 from engine.child import load_engine_in_child, supervisor
 from engine.config import EngineConfig
-from engine.errors import EngineError, EngineUnavailable, RequestRejected, StartupError
+from engine.errors import EngineError, EngineUnavailable, PromptTooLong, RequestRejected, StartupError
 from engine.protocol import Report, Request, Sampling
 from tests.engine.child.doubles import Bytes, Spy
 from tests.support.conformance import ALL_FEATURES, EngineConformance, collect
@@ -218,6 +220,48 @@ async def test_the_child_and_its_workers_die_with_a_killed_parent(starts, tmp_pa
         parent.kill()
         await parent.wait()
     await until(lambda: gone(starts()[0]["pid"]) and gone(starts()[0]["worker"]))
+
+
+async def test_a_late_prompt_too_long_keeps_its_numbers(start):
+    engine = await start()
+    with pytest.raises(PromptTooLong) as caught:
+        await collect(engine.generate(replace(SHORT, adapter="too long")))
+    assert (caught.value.limit, caught.value.count) == (8, 9)
+
+
+async def test_the_childs_log_and_output_become_the_parents_records(start, caplog, capfd):
+    caplog.set_level(logging.INFO, "engine")
+    with pytest.raises(StartupError):
+        await start("talk", "raise")
+    info, warning, native, bar, long, failure = caplog.records
+    assert (info.name, info.levelname, info.message) == ("engine.test", "INFO", "unused: 100% of two\nlines")
+    assert warning.name == "py.warnings" and "deprecated" in warning.message
+    assert (native.name, native.message, bar.message) == ("stderr", "unused: native \ufffd", "unused: 100%")
+    assert long.message.startswith("unused: start😀") and long.message.endswith("😀end")
+    assert len(long.message) < 70_000
+    assert failure.levelname == "ERROR" and "ValueError: no such kernel" in failure.message
+    assert capfd.readouterr().err == ""
+
+
+async def test_a_parent_whose_log_is_stuck_does_not_hold_up_the_child(start, monkeypatch):
+    unstuck, messages = threading.Event(), []
+
+    def stuck_filter(record):
+        unstuck.wait(60)
+        messages.append(record.getMessage())
+        return False
+
+    for name in ("engine.test", "engine.log_writer"):
+        monkeypatch.setattr(logging.getLogger(name), "filters", [stuck_filter])
+    try:
+        engine = await start("flood")
+        assert (await collect(engine.generate(SHORT))).finish == "length"
+        assert not messages
+    finally:
+        unstuck.set()
+    await until(lambda: messages and "Dropped" in messages[-1])
+    *kept, notice = messages
+    assert len(kept) + int(notice.split()[2]) == 3000
 
 
 @pytest.mark.slow

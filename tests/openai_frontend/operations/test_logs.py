@@ -1,20 +1,24 @@
 """One line for each request, which no client can forge and no reader can block."""
 
+import itertools
 import json
 import logging
 import os
 import re
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from openai_frontend.operations.log_writer import LogWriter
+from engine.log_writer import LogWriter
 from openai_frontend.operations.logs import JsonFormat, TextFormat
 from tests.openai_frontend.operations.watching import SCRIPT, chat, open_stream, settled
+from tests.support.models import EMBEDDER, SMOL
 from tests.support.server import NAME, replay, replay_arguments, spawn, wait_until
 
 
@@ -152,3 +156,64 @@ def test_the_command_logs_json_for_requests_and_for_uvicorn(tmp_path):
         lines = [json.loads(line) for line in process.log.splitlines() if line.startswith("{")]
     assert [line["request_id"] for line in lines if line["message"] == "request"] == [request_id]
     assert [line["level"] for line in lines if line["logger"] == "uvicorn.error"] == ["warning"]
+
+
+def log_of(program, log_format):
+    """The lines on standard error of a process that sets up logging as the command does."""
+    setup = "from openai_frontend.operations.logs import configure_logging, log_request\n"
+    setup += f"configure_logging('info', {log_format!r})\n"
+    done = subprocess.run([sys.executable, "-c", setup + dedent(program)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr.splitlines()
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_request_has_the_same_line_with_and_without_a_second_handler(log_format):
+    program = """
+        import logging, sys
+        from openai_frontend.operations.exchange import Caller, Exchange
+        exchange = Exchange("req_1", "GET", "/a b", {}, Caller("two\\nlines", "id"), started_at=1, status=200)
+        log_request(exchange, 1.5, logging.INFO)
+        log_request(exchange, 1.5, logging.DEBUG)
+        second = logging.Handler()
+        seen = []
+        second.emit = seen.append
+        logging.root.addHandler(second)
+        log_request(exchange, 1.5, logging.INFO)
+        sys.exit(len(seen) != 1)
+    """
+    direct, routed = (re.sub(r"[\d:T.-]{23}Z", "", line) for line in log_of(program, log_format))
+    assert direct == routed
+    assert re.search(r"duration_ms\W+500", direct)
+
+
+@pytest.mark.slow
+def test_libraries_warnings_and_prints_each_leave_one_json_line():
+    program = """
+        import sys, warnings
+        import huggingface_hub.utils, transformers
+        transformers.logging.get_logger("transformers.models.x").warning("mine: transformers")
+        huggingface_hub.utils.logging.get_logger("huggingface_hub.x").warning("mine: hub")
+        warnings.warn("mine: warning")
+        print("mine:", "print", file=sys.stderr)
+    """
+    lines = [json.loads(line) for line in log_of(program, "json")]
+    loggers = [line["logger"] for line in lines if "mine: " in line["message"]]
+    assert loggers == ["transformers.models.x", "huggingface_hub.x", "py.warnings", "stderr"]
+
+
+@pytest.mark.slow
+def test_two_models_in_child_processes_log_only_json(tmp_path):
+    config = tmp_path / "server.json"
+    config.write_text(json.dumps({"models": [{"model": SMOL, "name": NAME}, EMBEDDER]}))
+    verbose = {"TRANSFORMERS_VERBOSITY": "info"}
+    with spawn("--config", config, "--log-format", "json", env=verbose) as process:
+        assert process.clients.chat("hello", max_tokens=2).status_code == 200
+        log = process.log
+    # Only the start-up banner, which goes to standard output, is plain text.
+    before, _, after = log.partition("Ready at")
+    after_banner = itertools.dropwhile(lambda line: not line.startswith("{"), after.splitlines())
+    lines = [json.loads(line) for line in (*before.splitlines(), *after_banner) if line]
+    from_children = [line for line in lines if line["logger"].startswith("transformers.modeling_utils")]
+    assert len({line["message"].partition(": ")[0] for line in from_children}) == 2
+    assert not [line for line in lines if line["logger"] == "stderr"]
