@@ -5,29 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from fastapi import APIRouter, FastAPI
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 
 from openai_frontend import version
-from openai_frontend.api import (
-    chat,
-    completions,
-    embeddings,
-    health,
-    kserve,
-    messages,
-    metrics,
-    models,
-    playground,
-    responses,
-    sagemaker,
-    tokenization,
-)
-from openai_frontend.api.http.errors import ErrorBody
+from openai_frontend.api import health, kserve, metrics, models, sagemaker, tokenization
+from openai_frontend.api.chat import routes as chat
+from openai_frontend.api.common.errors import ErrorBody
+from openai_frontend.api.completions import routes as completions
+from openai_frontend.api.embeddings import routes as embeddings
 from openai_frontend.api.http.gateway import Gateway
+from openai_frontend.api.http.routing import Router
+from openai_frontend.api.messages import routes as messages
+from openai_frontend.api.messages.errors import error_body as messages_error
+from openai_frontend.api.playground import routes as playground
+from openai_frontend.api.responses import routes as responses
 from openai_frontend.api.services import Services
 from openai_frontend.errors import InvalidRequest, NotFound
 
@@ -38,14 +33,27 @@ NO_TELEMETRY: dict[str, Any] = {"telemetry": {"tracing": False, "metrics": False
 
 def create_app(services: Services) -> FastAPI:
     """The main port's app."""
-    # The router tries routes in order, so the busiest come first.
-    parts = [chat, completions, responses, messages, embeddings, models, tokenization, sagemaker]
-    parts += [health, metrics, playground]
-    return _guarded_app(services, [part.router for part in parts], {"/v1/messages": messages.error_body})
+    # Routes are tried in order, so the busiest come first.
+    routers = [
+        chat.router,
+        completions.router,
+        responses.router,
+        messages.router,
+        embeddings.router,
+        models.router,
+        models.admin_router,
+        tokenization.router,
+        sagemaker.router,
+        sagemaker.health_router,
+        health.router,
+        metrics.router,
+        playground.router,
+    ]
+    return _guarded_app(services, routers, {"/v1/messages": messages_error})
 
 
 def create_kserve_app(services: Services) -> FastAPI:
-    return _guarded_app(services, [kserve.router], {"/": kserve.error_body})
+    return _guarded_app(services, kserve.ROUTERS, {"/": kserve.error_body})
 
 
 def create_metrics_app(services: Services) -> FastAPI:
@@ -57,7 +65,7 @@ def create_metrics_app(services: Services) -> FastAPI:
 
 
 def _guarded_app(
-    services: Services, routers: Sequence[APIRouter], error_bodies: Mapping[str, ErrorBody]
+    services: Services, routers: Sequence[Router], error_bodies: Mapping[str, ErrorBody]
 ) -> FastAPI:
     app = FastAPI(
         title="openai-frontend",
@@ -71,8 +79,9 @@ def _guarded_app(
     app.state.services = services
     for router in routers:
         app.include_router(router)
-    app.add_middleware(Gateway, operations=services.operations, error_bodies=error_bodies)
-    if origins := services.settings.allowed_origins:
+    app.add_middleware(Gateway, operations=services.operations, routers=routers, error_bodies=error_bodies)
+    origins = services.settings.allowed_origins
+    if origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,

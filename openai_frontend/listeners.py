@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from openai_frontend.api.http.streaming import DIRECT_OUTPUT
 from openai_frontend.errors import StartupError
 from openai_frontend.settings.server import HttpSettings
 
@@ -57,6 +58,24 @@ def check_certificate(settings: HttpSettings) -> None:
             ) from error
 
 
+class DirectOutput:
+    """Writes a streamed body straight to its connection, as uvicorn's `send` would, but with no task."""
+
+    __slots__ = ("_cycle",)
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+
+    def can_write(self) -> bool:
+        cycle = self._cycle
+        if cycle.disconnected or cycle.flow.write_paused or cycle.transport.is_closing():
+            return False
+        return bool(cycle.chunked_encoding)
+
+    def write(self, frames: bytes) -> None:
+        self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
+
+
 class BoundedProtocol(HttpToolsProtocol):
     """Mends gaps in uvicorn's fast protocol.
 
@@ -86,6 +105,7 @@ class BoundedProtocol(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         super().on_headers_complete()
+        self.scope.setdefault("extensions", {})[DIRECT_OUTPUT] = {"output": DirectOutput(self.cycle)}
         self._cycles = [c for c in (*self._cycles, self.cycle) if c and not c.response_complete]
         if len(self._cycles) > MAX_PIPELINED:
             self.transport.close()

@@ -56,8 +56,8 @@ class Server:
         """Start every listener. They stop, and the models are freed, when the stack closes."""
         settings, services = self.settings, self.services
         stack.push_async_callback(services.close)
+        await services.open()
         app = create_app(services)
-        await stack.enter_async_context(app.router.lifespan_context(app))
         listeners = {
             "api": Listener(app, self._sockets["--port"], settings, root_path=settings.root_path.rstrip("/"))
         }

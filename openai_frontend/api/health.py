@@ -7,11 +7,11 @@ from typing import Literal
 from pydantic import BaseModel
 from starlette.requests import Request
 
-from openai_frontend.api.http.routing import json_router
-from openai_frontend.api.services import services_of
-from openai_frontend.errors import Unavailable
+from openai_frontend.api.http.context import services_of
+from openai_frontend.api.http.routing import Router
+from openai_frontend.errors import Unavailable, shutting_down
 
-router = json_router("Health")
+router = Router("Health", "health")
 
 
 class Health(BaseModel):
@@ -32,8 +32,8 @@ async def health(request: Request) -> Health:
 async def ready(request: Request) -> Health:
     """503 while the server drains, or while an engine is down."""
     services = services_of(request)
+    if services.pipeline.draining:
+        raise shutting_down()
     if not services.ready:
-        raise Unavailable(
-            "The server is shutting down." if services.pipeline.draining else "An engine is down."
-        )
+        raise Unavailable("An engine is down.")
     return Health()

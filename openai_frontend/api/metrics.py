@@ -5,11 +5,11 @@ from __future__ import annotations
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 
-from openai_frontend.api.http.routing import json_router
-from openai_frontend.api.services import services_of
+from openai_frontend.api.http.context import services_of
+from openai_frontend.api.http.routing import Router
 from openai_frontend.operations.metrics import CONTENT_TYPE
 
-router = json_router("Operations")
+router = Router("Operations", "metrics")
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

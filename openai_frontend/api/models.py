@@ -9,11 +9,12 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 
 from engine.config import EngineKind, Task
-from openai_frontend.api.http.routing import json_router
-from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.api.http.context import exchange_of, services_of
+from openai_frontend.api.http.routing import Router
 from openai_frontend.models.served import GeneratingModel, ServedModel
 
-router = json_router("Models")
+router = Router("Models", "models")
+admin_router = Router("Models", "admin")
 
 
 class Model(BaseModel):
@@ -70,19 +71,19 @@ async def list_models(request: Request) -> ModelList:
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(model: str, request: Request) -> Model:
-    return describe(model, *services_of(request).registry.find(model, exchange_of(request).caller.models))
+    served, adapter = services_of(request).registry.find(model, exchange_of(request).caller.models)
+    return describe(model, served, adapter)
 
 
-@router.post("/v1/models/{model:path}/load")
+@admin_router.post("/v1/models/{model:path}/load")
 async def load_model(model: str, request: Request) -> Model:
     """Load a configured model, and answer when it is ready. Needs `--model-control-mode explicit`."""
     registry = services_of(request).registry
-    return describe(
-        model, await asyncio.shield(registry.load(model, exchange_of(request).caller.models)), None
-    )
+    served = await asyncio.shield(registry.load(model, exchange_of(request).caller.models))
+    return describe(model, served, None)
 
 
-@router.post("/v1/models/{model:path}/unload")
+@admin_router.post("/v1/models/{model:path}/unload")
 async def unload_model(model: str, request: Request) -> Unloaded:
     """Let the model's running requests finish, and answer when its memory is free."""
     await asyncio.shield(services_of(request).registry.unload(model, exchange_of(request).caller.models))

@@ -1,57 +1,56 @@
-"""What a route can reach, given its request."""
+"""The state of one server: everything that a dialect can reach."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
-
-from starlette.requests import Request
+from contextlib import AsyncExitStack
 
 from openai_frontend.generation.pipeline import Pipeline
+from openai_frontend.generation.workers import Workers
 from openai_frontend.models.registry import Registry
-from openai_frontend.operations.exchange import Exchange
 from openai_frontend.operations.lifetime import Operations
 from openai_frontend.settings import Settings
+from openai_frontend.store import Store, open_store
 
 
-@dataclass(frozen=True)
 class Services:
-    """The state of one server, shared by all its listeners."""
+    """Shared by all of a server's listeners. Call `open` before serving, and `close` afterwards."""
 
-    settings: Settings
-    registry: Registry
-    operations: Operations
-    pipeline: Pipeline
-    large_bodies: Counter[str] = field(default_factory=Counter)  # bytes that each caller's requests hold
+    def __init__(self, settings: Settings, registry: Registry) -> None:
+        self.settings = settings
+        self.registry = registry
+        self.operations = Operations(settings, registry)
+        self.workers = Workers()
+        self.pipeline = Pipeline(settings, registry, self.operations, self.workers)
+        self.store: Store | None = None  # stays None under --disable-store
+        self.large_bodies: Counter[str] = Counter()  # by caller, the bytes that their open requests hold
+        self._opened = AsyncExitStack()
 
     @classmethod
     def load(cls, settings: Settings) -> Services:
         """Blocks until the initial models are loaded."""
-        registry = Registry(settings)
-        operations = Operations(settings, registry)
-        registry.load_initial()
-        return cls(settings, registry, operations, Pipeline(settings, registry, operations))
+        services = cls(settings, Registry(settings))
+        services.registry.load_initial()
+        return services
+
+    async def open(self) -> None:
+        self.store = await self._opened.enter_async_context(open_store(self.settings))
 
     @property
     def alive(self) -> bool:
         """False once an engine has died for good, so that only a restart can help."""
-        return all(report.alive or report.recovers for report in (m.report() for m in self.registry.models()))
+        reports = [model.report() for model in self.registry.models()]
+        return all(report.alive or report.recovers for report in reports)
 
     @property
     def ready(self) -> bool:
-        return not self.pipeline.draining and all(model.report().alive for model in self.registry.models())
+        if self.pipeline.draining:
+            return False
+        return all(model.report().alive for model in self.registry.models())
 
     async def close(self) -> None:
-        self.pipeline.workers.close()
+        await self.operations.cancel_background_work()
+        await self._opened.aclose()
+        self.workers.close()
         await self.registry.close()
         await self.operations.close()
-
-
-def services_of(request: Request) -> Services:
-    services: Services = request.app.state.services
-    return services
-
-
-def exchange_of(request: Request) -> Exchange:
-    exchange: Exchange = request.scope["exchange"]
-    return exchange

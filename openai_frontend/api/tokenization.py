@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 from starlette.requests import Request
+from starlette.responses import Response
 
 from openai_frontend.api.chat.inbound import conversation_of
 from openai_frontend.api.chat.schema import ChatMessage, ConversationFields
-from openai_frontend.api.http.body import Items, Schema
-from openai_frontend.api.http.routing import json_router
-from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.api.common.replies import Reply, to_json
+from openai_frontend.api.common.validation import Items, Schema
+from openai_frontend.api.http.replies import answer
+from openai_frontend.api.http.routing import Router
+from openai_frontend.api.services import Services
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.generation.job import Job
 from openai_frontend.generation.sampling import check_token_ids
 from openai_frontend.models.conversation import Conversation
+from openai_frontend.operations.exchange import Exchange
 
-router = json_router("Tokens")
+router = Router("Tokens", "inference")
 
 
 class TokenizeRequest(ConversationFields):
@@ -49,7 +53,16 @@ class Detokenized(BaseModel):
 
 
 @router.post("/tokenize", response_model=Tokenized)
-async def tokenize(body: TokenizeRequest, request: Request) -> dict[str, Any]:
+async def tokenize(body: TokenizeRequest, request: Request) -> Response:
+    return await answer(request, _tokenize, body)
+
+
+@router.post("/detokenize", response_model=Detokenized)
+async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
+    return await answer(request, _detokenize, body)
+
+
+async def _tokenize(services: Services, exchange: Exchange, body: TokenizeRequest) -> Reply:
     source: Conversation | Sequence[str]
     if body.prompt is not None and body.messages is None:
         source = [body.prompt]
@@ -61,37 +74,26 @@ async def tokenize(body: TokenizeRequest, request: Request) -> dict[str, Any]:
         source = conversation_of(body, body.messages)
     else:
         raise InvalidRequest("Give either `prompt` or `messages`.", "prompt")
-    job = Job(
-        model=_name(body.model, request),
-        input=source,
-        add_special_tokens=body.add_special_tokens is not False,
+    name = _model_name(services, exchange, body.model)
+    job = Job(model=name, input=source, add_special_tokens=body.add_special_tokens is not False)
+    model, [prompt] = await services.pipeline.tokenize(job, exchange)
+    ids = prompt.ids
+    spelt = None
+    if body.return_token_strs:
+        spelt = await services.workers.write(len(ids), lambda: model.tokenizer.hf.convert_ids_to_tokens(ids))
+    return to_json(
+        {"count": len(ids), "max_model_len": model.context_length, "tokens": ids, "token_strs": spelt}
     )
-    pipeline = services_of(request).pipeline
-    model, [prompt] = await pipeline.tokenize(job, exchange_of(request))
-    ids, spell = prompt.ids, model.tokenizer.hf.convert_ids_to_tokens
-    return {
-        "count": len(ids),
-        "max_model_len": model.context_length,
-        "tokens": ids,
-        "token_strs": await pipeline.workers.run(len(ids), lambda: spell(ids))
-        if body.return_token_strs
-        else None,
-    }
 
 
-@router.post("/detokenize", response_model=Detokenized)
-async def detokenize(body: DetokenizeRequest, request: Request) -> dict[str, Any]:
-    pipeline = services_of(request).pipeline
-    model, _ = await pipeline.acquire(_name(body.model, request), exchange_of(request))
+async def _detokenize(services: Services, exchange: Exchange, body: DetokenizeRequest) -> Reply:
+    model = await services.pipeline.acquire(_model_name(services, exchange, body.model), exchange)
     check_token_ids(body.tokens, max(model.vocab_size, model.tokenizer.size), "tokens")
-    return {
-        "prompt": await pipeline.workers.run(len(body.tokens), lambda: model.tokenizer.decode(body.tokens))
-    }
+    text = await services.workers.write(len(body.tokens), lambda: model.tokenizer.decode(body.tokens))
+    return to_json({"prompt": text})
 
 
-def _name(given: str | None, request: Request) -> str:
-    return (
-        services_of(request).registry.default_name(exchange_of(request).caller.models)
-        if given is None
-        else given
-    )
+def _model_name(services: Services, exchange: Exchange, given: str | None) -> str:
+    if given is None:
+        return services.registry.default_name(exchange.caller.models)
+    return given

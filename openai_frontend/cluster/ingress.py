@@ -19,23 +19,21 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from openai_frontend.api.http.body import PARSING_COST, read_body
+from openai_frontend.api.http.body import read_body
+from openai_frontend.api.http.context import exchange_of
 from openai_frontend.api.http.replies import JsonReply
 from openai_frontend.api.kserve.bodies import LENGTH_HEADER, parse_payload
 from openai_frontend.api.models import Model, ModelList
 from openai_frontend.api.responses.ids import RESPONSE_ID
 from openai_frontend.api.sagemaker import JSON_LENGTH, OPENAI_BODIES
-from openai_frontend.api.services import Services, exchange_of
+from openai_frontend.api.services import Services
 from openai_frontend.app import create_app
 from openai_frontend.cluster.affinity import affinity_key
 from openai_frontend.cluster.metrics import Merged, labelled
 from openai_frontend.cluster.relay import RETRY_AFTER, Relay
 from openai_frontend.cluster.wire import Call, Replicas
 from openai_frontend.errors import ApiError, Unavailable
-from openai_frontend.generation.pipeline import Pipeline
 from openai_frontend.models.registry import ModelSlot, Name, Registry
-from openai_frontend.operations.access import access_for
-from openai_frontend.operations.lifetime import Operations
 from openai_frontend.operations.metrics import CONTENT_TYPE
 from openai_frontend.settings import Settings
 from openai_frontend.store import BrokenChain
@@ -49,8 +47,7 @@ class Ingress:
         registry = Registry(settings)
         for slot in registry.slots:
             slot.state = "ready"  # elsewhere; this registry only knows names
-        operations = Operations(settings, registry)
-        self.services = Services(settings, registry, operations, Pipeline(settings, registry, operations))
+        self.services = Services(settings, registry)
         self._name = name
         self._replicas = dict(zip(registry.slots, replicas, strict=True))
         self._names = {name.id: name for name in registry.names()}
@@ -63,8 +60,8 @@ class Ingress:
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         try:
-            async with self.app.router.lifespan_context(self.app):
-                yield
+            await self.services.open()
+            yield
         finally:
             await self.services.close()
 
@@ -102,7 +99,7 @@ class Ingress:
     async def _answer(self, request: Request, send: Send) -> bool:
         """False for what the ordinary routes can answer here."""
         method, path = request.method, exchange_of(request).path.removesuffix("\n")
-        access = access_for(method, path)
+        access = exchange_of(request).access
         if not any(route.matches(request.scope)[0] == Match.FULL for route in self.app.routes):
             return False
         if access == "health" and path != "/health" and not await self.ready():
@@ -140,8 +137,8 @@ class Ingress:
         await self._forward(request, send, slot, body, affinity)
 
     async def _destination(self, request: Request, body: bytes) -> tuple[ModelSlot, bytes | None]:
-        exchange, run = exchange_of(request), self.services.pipeline.workers.run
-        size = len(body) // PARSING_COST
+        exchange, run = exchange_of(request), self.services.workers.parse
+        size = len(body)
         sagemaker = exchange.path.startswith("/invocations")
         json_length = _json_length(exchange.headers) if sagemaker else None
         payload = await run(size, partial(parse_payload, body, json_length, self.services.settings))
@@ -166,14 +163,14 @@ class Ingress:
 
     async def _first_turn(self, fields: dict[str, Any], owner: str) -> list[Any]:
         """A request that continues a stored response does not carry its conversation's start."""
-        previous, store = fields.get("previous_response_id"), self.app.state.store
-        workers = self.services.pipeline.workers
+        previous, store = fields.get("previous_response_id"), self.services.store
+        workers = self.services.workers
         named = isinstance(previous, str) and RESPONSE_ID.fullmatch(previous)
         if store and named and not fields.get("prompt_cache_key"):
             with suppress(BrokenChain, ApiError):  # The replica meets the same, and tells the client.
-                if turns := await store.history(owner, previous):
+                if turns := await store.history(owner, str(previous)):
                     parse = partial(orjson.loads, turns[0])
-                    return list(await workers.run(len(turns[0]) // PARSING_COST, parse))
+                    return list(await workers.parse(len(turns[0]), parse))
         return []
 
     async def _forward(

@@ -11,11 +11,12 @@ import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
-from openai_frontend.api import kserve, messages
-from openai_frontend.api.http.errors import openai_error
+from openai_frontend.api import kserve
+from openai_frontend.api.common.errors import openai_error
+from openai_frontend.api.common.event_stream import frame
+from openai_frontend.api.http.context import exchange_of, services_of
 from openai_frontend.api.http.replies import on_disconnect
-from openai_frontend.api.http.streaming import frame
-from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.api.messages.errors import error_body as messages_error
 from openai_frontend.cluster.wire import Call, Chunk, Head, ReplicaLost, Replicas
 from openai_frontend.errors import ApiError, InvalidRequest, Unavailable, as_api_error
 
@@ -47,14 +48,14 @@ class Relay:
         reader = asyncio.create_task(self._read(call))
 
         def leave() -> None:
-            self._exchange.routine = True  # as below
+            self._exchange.unrecorded = True  # as below
             self.fail(ClientDisconnect())
             reader.cancel()
 
         watcher = on_disconnect(self._request, leave)
         try:
             head = await self._wait_for_head()
-            self._exchange.routine = True  # The replica logs, counts and traces it.
+            self._exchange.unrecorded = True  # The replica logs, counts and traces it.
             headers = [header for header in head.headers if header[0] not in OWN_HEADERS]
             headers.append((b"x-replica", head.replica.encode()))
             await send({"type": "http.response.start", "status": head.status, "headers": headers})
@@ -88,7 +89,7 @@ class Relay:
                 raise self._failure
             if self._failure and not last:
                 error = self._exchange.error = as_api_error(self._failure)
-                self._exchange.routine = False
+                self._exchange.unrecorded = False
                 body, last = body + error_events(self._exchange.path, error, self._first, self._latest), True
             self._writing = True
             await send({"type": "http.response.body", "body": body, "more_body": not last})
@@ -147,7 +148,7 @@ class Relay:
 def error_events(path: str, error: ApiError, first: bytes, latest: bytes) -> bytes:
     """The end of a failed stream in its dialect, given the first and the latest chunk of it."""
     if path.startswith("/v1/messages"):
-        return frame(messages.error_body(error), "error")
+        return frame(messages_error(error), "error")
     if path.startswith("/invocations") and first.startswith(b'data: {"') and "choices" not in _data(first):
         return frame(kserve.error_body(error))
     if not path.startswith("/v1/responses"):

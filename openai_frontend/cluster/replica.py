@@ -92,7 +92,7 @@ class Replica:
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
 
     async def open(self) -> None:
-        await self._stack.enter_async_context(self._app.router.lifespan_context(self._app))
+        await self._services.open()
 
     async def close(self) -> None:
         await self._stack.aclose()

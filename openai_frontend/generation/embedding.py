@@ -1,9 +1,10 @@
-"""The road of an embedding or rerank request: checked against its model, tokenized, queued, encoded."""
+"""The path of an embedding or rerank request: checked against its model, tokenized, queued, encoded."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Literal
@@ -16,7 +17,6 @@ from openai_frontend.errors import ContextLengthExceeded, InvalidRequest
 from openai_frontend.generation.limits import check_limit
 from openai_frontend.generation.pipeline import Pipeline, wrong_task
 from openai_frontend.generation.sampling import check_token_ids
-from openai_frontend.generation.workers import INLINE_SIZE
 from openai_frontend.models.admission import Ticket
 from openai_frontend.models.served import EncodingModel
 from openai_frontend.operations.exchange import Exchange
@@ -40,46 +40,61 @@ class EncodeJob:
 async def encode(pipeline: Pipeline, job: EncodeJob, exchange: Exchange) -> NDArray[np.float32]:
     """One row for each input: its embedding, or its relevance. Cancelling this drops the work."""
     exchange.operation = "embeddings" if job.task == "embed" else "rerank"
-    model, _ = await pipeline.acquire(job.model, exchange)
+    model = await pipeline.acquire(job.model, exchange)
     if not isinstance(model, EncodingModel) or model.task != job.task:
         raise wrong_task(job.model, model)
     check_limit(len(job.inputs), pipeline.settings.max_inputs, job.param, "inputs")
     _check(job, model)
     model.admission.check_room(exchange.caller.id)
-    size = INLINE_SIZE + sum(len(item) + len(job.query or "") for item in job.inputs)
-    most = pipeline.settings.max_body_bytes + INLINE_SIZE
-    check_limit(size, most, job.param, "characters, with the query counted for each document")
-    inputs = await pipeline.workers.run(size, lambda: [_tokenize(item, job, model) for item in job.inputs])
+    size = sum(len(item) + len(job.query or "") for item in job.inputs)
+    what = "characters, with the query counted for each document"
+    check_limit(size, pipeline.settings.max_body_bytes, job.param, what)
+
+    def tokenize() -> list[EncoderInput]:
+        return [_tokenize(item, job, model) for item in job.inputs]
+
+    # Even short inputs can be slow: there may be thousands, and the tokenizer may be in use by a thread.
+    inputs = await pipeline.workers.tokenize(size, tokenize, always_slow=True)
     tokens = sum(len(item.token_ids) for item in inputs)
     await pipeline.reserve_tokens(exchange, tokens)
+    async with _slot(model, exchange):
+        exchange.prompt_tokens = tokens
+        rows = await model.engine.encode(inputs)
+    if job.dimensions:
+        return _shorten(rows, job.dimensions, model)
+    return rows
 
-    admitted = asyncio.get_running_loop().create_future()
-    ticket = Ticket(
-        exchange.caller.id,
-        1,
-        lambda: None if admitted.done() else admitted.set_result(None),
-        lambda error: None if admitted.done() else admitted.set_exception(error),
-    )
+
+@asynccontextmanager
+async def _slot(model: EncodingModel, exchange: Exchange) -> AsyncIterator[None]:
+    """Wait in the model's queue, and hold one slot for the block."""
+    admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def grant() -> None:
+        if not admitted.done():
+            admitted.set_result(None)
+
+    def refuse(error: Exception) -> None:
+        if not admitted.done():
+            admitted.set_exception(error)
+
+    ticket = Ticket(exchange.caller.id, 1, grant, refuse)
     exchange.queued_at = monotonic()
     try:
         model.admission.enter(ticket)
         await admitted
         exchange.admitted_at = monotonic()
-        exchange.prompt_tokens = tokens
-        rows = await model.engine.encode(inputs)
+        yield
     finally:
         model.admission.leave(ticket)
-    return _shorten(rows, job.dimensions, model) if job.dimensions else rows
 
 
 def _check(job: EncodeJob, model: EncodingModel) -> None:
     width = model.engine.description.dimensions
     if job.dimensions is not None and not 1 <= job.dimensions <= width:
         raise InvalidRequest(f"`dimensions` must be from 1 to {width} for this model.", "dimensions")
-    if (
-        job.truncate not in (None, -1)
-        and not SHORTEST_TRUNCATION <= (job.truncate or 0) <= model.context_length
-    ):
+    has_length = job.truncate is not None and job.truncate != -1
+    if has_length and job.truncate not in range(SHORTEST_TRUNCATION, model.context_length + 1):
         raise InvalidRequest(
             f"`truncate_prompt_tokens` must be -1, or from {SHORTEST_TRUNCATION} to {model.context_length}.",
             "truncate_prompt_tokens",
@@ -95,8 +110,9 @@ def _check(job: EncodeJob, model: EncodingModel) -> None:
 
 def _tokenize(item: str | list[int], job: EncodeJob, model: EncodingModel) -> EncoderInput:
     context = model.context_length
-    truncate = job.truncate or (-1 if model.settings.truncate_inputs else None)
-    limit = context if truncate == -1 else truncate
+    limit = job.truncate
+    if limit == -1 or (limit is None and model.settings.truncate_inputs):
+        limit = context
     if isinstance(item, list):
         check_token_ids(item, model.vocab_size, job.param)
         encoded = EncoderInput(item[:limit])

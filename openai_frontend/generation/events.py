@@ -23,7 +23,7 @@ class ScoredToken:
 class Finish:
     reason: Literal["stop", "length", "tool_calls"]
     stop: str | None = None  # the stop string that matched
-    ending_token: ScoredToken | None = None  # when logprobs were asked for and a token ended the output
+    ending_token: ScoredToken | None = None  # the EOS or stop token, if logprobs were asked for
 
 
 @dataclass(slots=True)
@@ -35,6 +35,10 @@ class Update:
     logprobs: Sequence[ScoredToken] = ()
     finish: Finish | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # on the first update; entry i scores prompt id i + 1
+
+    @property
+    def text(self) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, Text)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,23 +87,31 @@ def answer_of(updates: Sequence[Update]) -> Answer:
     finish = updates[-1].finish
     if finish is None:
         raise ValueError("the choice has not finished")
-    parts = _join(event for update in updates for event in update.events)
-    logprobs = [token for update in updates for token in update.logprobs]
-    return Answer(finish, parts, logprobs, updates[0].prompt_logprobs)
+    events = []
+    logprobs: list[ScoredToken] = []
+    for update in updates:
+        events += update.events
+        logprobs += update.logprobs
+    return Answer(finish, _join(events), logprobs, updates[0].prompt_logprobs)
 
 
 def _join(events: Iterable[Event]) -> list[Text | Reasoning | Call]:
-    runs: list[tuple[Text | Reasoning | CallStart, list[str]]] = []
+    """One part for each call, and for each run of text or of reasoning."""
+    runs: list[tuple[Text | Reasoning | CallStart, list[str]]] = []  # each first event, and the run's texts
     for event in events:
+        if isinstance(event, CallEnd):
+            continue
         if isinstance(event, CallStart):
             runs.append((event, []))
         elif isinstance(event, Arguments) or (runs and type(event) is type(runs[-1][0])):
             runs[-1][1].append(event.text)
-        elif not isinstance(event, CallEnd):
+        else:
             runs.append((event, [event.text]))
-    return [
-        Call(first.id or "", first.name, "".join(pieces))
-        if isinstance(first, CallStart)
-        else type(first)("".join(pieces))
-        for first, pieces in runs
-    ]
+
+    parts: list[Text | Reasoning | Call] = []
+    for first, texts in runs:
+        if isinstance(first, CallStart):
+            parts.append(Call(first.id or "", first.name, "".join(texts)))
+        else:
+            parts.append(type(first)("".join(texts)))
+    return parts

@@ -1,224 +1,145 @@
-"""A job while it runs: it owns the job's places in the queue and its engine streams."""
+"""A job while it runs, as its reader sees it.
+
+A generation has one reader. The reader alternates between `wait` and `take` until the generation is `done`:
+
+    state     the reader is             leaves by
+    --------  ------------------------  ------------------------------------------------------------------
+    away      sending, or not yet here  `wait`, which returns at once if there is something to take
+    waiting   inside `wait`             an update, a failure, or anybody's call of `wake`
+    done      past the last `take`      nothing: every choice has finished
+    failed    told by `take` raising    nothing: the work has been aborted
+
+`all_updates` and `collect` do that loop for a reply that is sent whole. `close` aborts whatever still runs.
+The end of the exchange calls it too, so no exit can leak work.
+
+`EngineGeneration` gets its updates from an engine, and describes the states of each choice.
+`CachedGeneration` replays the updates of an earlier, equal job.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import pickle
-from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
-from functools import partial
-from time import monotonic
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-from engine.stream import Stream
-from openai_frontend.errors import InvalidRequest
-from openai_frontend.generation.choice import Choice
+from engine.protocol import Sampling
 from openai_frontend.generation.events import Answer, Update, Usage, answer_of
-from openai_frontend.generation.pacing import Pacer
 from openai_frontend.generation.plan import Plan
-from openai_frontend.models.admission import Ticket
+from openai_frontend.generation.prompts import TokenizedPrompt
+from openai_frontend.models.text import Tokenizer
 from openai_frontend.operations.exchange import Exchange
 
+WHOLE_REPLY_INTERVAL = 64  # tokens
 
-class Generation:
-    """The updates of all of a job's choices.
 
-    Read it with `collect`, with `async for`, or on the hot path with `wait` and `take` until `done`.
-    `close` aborts whatever still runs; the exchange's end calls it too, so no exit can leak work.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        exchange: Exchange,
-        observe_gap: Callable[[float, int], None],
-        pacer: Pacer,
-        max_backlog: int,
-    ) -> None:
-        self.plan = plan
+class Generation(ABC):
+    def __init__(self, plan: Plan, exchange: Exchange) -> None:
         self.exchange = exchange
         self.done = False
-        self.interval = 1  # tokens to gather before the reader is woken, once the first have gone
-        self._observe_gap = observe_gap
-        self._pacer = pacer
-        self._max_backlog = max_backlog
-        self._loop = asyncio.get_running_loop()
-        self._ticket = Ticket(exchange.caller.id, len(plan.requests), self._start_choice, self.fail)
-        self._choices: list[Choice] = []
-        self._streams: list[Stream] = []
-        self._last_tokens_at: list[float] = []
-        self._placed: set[int] = set()  # choices that hold a place in the engine
-        self._ready: dict[int, None] = {}  # choices that have something to take
-        self._unfinished = len(plan.requests)
-        self._waiter: asyncio.Future[None] | None = None
-        self._sending = False  # the reader has taken updates, and has not come back for more
-        self._error: Exception | None = None
-        self._cache_key: bytes | None = None
-        self._recorded: list[Update] = []
-        self._cached: tuple[list[Update], Usage] | None = None
+        # Between a choice's first and last tokens, the reader is told only when this many have gathered.
+        self.interval = 1
+        # How the reader is told of those tokens. A reader that can take them without its task sets this.
+        self.on_tokens: Callable[[], object] = self.wake
+        self._plan = plan
+        self._failure: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None  # None while the reader is away
 
-    def start(self, cache_key: bytes | None) -> None:
-        """Answer from the response cache, or join the queue, which may refuse."""
-        replies = self.plan.model.replies
-        self._pacer.join()
-        self.exchange.cleanups += (self._pacer.leave, self.close)
-        if cache_key and replies:
-            reply = replies.get(cache_key)
-            self.exchange.cache_hit = reply is not None
-            if reply is not None:
-                self._cached = pickle.loads(reply)  # written by `take` in this process, and by nobody else
-                return
-            self._cache_key = cache_key
-        self.exchange.queued_at = monotonic()
-        self.plan.model.admission.enter(self._ticket)
+    # What a dialect needs to know to write its reply
 
     @property
-    def usage(self) -> Usage:
-        """So far. Each prompt counts once, however many choices continue it."""
-        if self._cached:
-            return replace(self._cached[1], cached_tokens=self._cached[1].prompt_tokens)
-        return Usage(
-            sum(len(prompt.ids) for prompt in self.plan.prompts),
-            sum(choice.cached_tokens for choice in self._choices[:: self.plan.job.n]),
-            sum(choice.tokens for choice in self._choices),
-            sum(choice.reasoning_tokens for choice in self._choices),
-        )
+    def model_name(self) -> str:
+        """As the client wrote it."""
+        return self._plan.job.model
 
-    def wait(self) -> asyncio.Future[None]:
-        """Done when `take` has something to give or to raise, or when somebody calls `wake`."""
-        self._sending = False
-        waiter = self._waiter = self._loop.create_future()
-        if self._ready or self._error or self._cached:
-            self.wake()
-        return waiter
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._plan.model.tokenizer
+
+    @property
+    def context_length(self) -> int:
+        return self._plan.model.context_length
+
+    @property
+    def sampling(self) -> Sampling:
+        """The first choice's, with the model's defaults filled in."""
+        return self._plan.requests[0].sampling
+
+    @property
+    def choice_count(self) -> int:
+        return len(self._plan.requests)
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return self._plan.job.n
+
+    def prompt_of(self, choice: int) -> TokenizedPrompt:
+        return self._plan.prompts[choice // self.choices_per_prompt]
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """The counts so far. Each prompt counts once, however many choices continue it."""
+
+    # Reading
+
+    @abstractmethod
+    def take(self) -> list[Update]:
+        """Everything that has happened since the last call. Raises the generation's failure."""
+
+    async def wait(self) -> None:
+        """Return when `take` has something to give or to raise, or when somebody calls `wake`."""
+        if self._failure or self._has_updates():
+            return
+        self._waiter = asyncio.get_running_loop().create_future()
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
 
     def wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter is not None and not waiter.done():
-            waiter.set_result(None)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
-    def fail(self, error: Exception) -> None:
-        """Abort the work, and have the reader raise `error`."""
-        self._error = self._error or error
-        self.close()
-        self.wake()
-
-    def take(self) -> list[Update]:
-        """One update for each choice that has moved, holding all that it has waiting."""
-        if self._error:
-            raise self._error
-        if self._cached:
-            return self._take_cached(self._cached[0])
-        ready, self._ready = self._ready, {}
-        self._sending = True
+    async def all_updates(self) -> list[Update]:
+        """Read to the end."""
+        job = self._plan.job
+        if not job.stop and job.tool_choice.parallel:
+            # Only the engine can end such a job, so reading its tokens late wastes none.
+            self.interval = WHOLE_REPLY_INTERVAL
         updates = []
-        now = monotonic()
-        if now > self._pacer.next_look:
-            self._pacer.look(now)
-        for index in ready:
-            stream = self._streams[index]
-            step = stream.take()
-            if step is None:
-                continue
-            if last := self._last_tokens_at[index]:
-                self._observe_gap(now - last, len(step.token_ids) or 1)
-            elif self.exchange.first_token_at is None:
-                self.exchange.first_token_at = now
-            self._last_tokens_at[index] = now
-            update = self._choices[index].read(step)
-            updates.append(update)
-            if update.finish:
-                self._finish_choice(index, update.finish.reason)
-            elif stream.ended:
-                self._ready[index] = None  # Its failure comes next, after this output has been sent.
-        if self._cache_key:
-            self._record(self._cache_key, updates)
-        return updates
-
-    async def __aiter__(self) -> AsyncIterator[Update]:
         try:
             while not self.done:
                 await self.wait()
-                for update in self.take():
-                    yield update
+                updates += self.take()
         finally:
             self.close()
+        return updates
 
     async def collect(self) -> list[Answer]:
-        """Every choice, whole."""
-        if not self.plan.job.stop and self.plan.job.tool_choice.parallel:
-            self.interval = min(64, self._max_backlog)  # Only the engine can end it, so there is no hurry.
-        updates: list[list[Update]] = [[] for _ in self.plan.requests]
-        async for update in self:
-            updates[update.choice].append(update)
-        return [answer_of(of_choice) for of_choice in updates]
+        """Read to the end, and give each choice whole."""
+        by_choice: list[list[Update]] = [[] for _ in range(self.choice_count)]
+        for update in await self.all_updates():
+            by_choice[update.choice].append(update)
+        return [answer_of(updates) for updates in by_choice]
 
-    def close(self) -> None:
-        """Abort what still runs or waits, and leave the final counts in the exchange. Idempotent."""
-        for stream in self._streams:
-            stream.close()
-        self._placed.clear()
-        self.plan.model.admission.leave(self._ticket)
-        if self.exchange.admitted_at or self._cached:
-            usage = self.usage
-            self.exchange.prompt_tokens = usage.prompt_tokens
-            self.exchange.cached_tokens = usage.cached_tokens
-            self.exchange.completion_tokens = usage.completion_tokens + sum(s.backlog for s in self._streams)
+    # Ending early
 
-    def _start_choice(self) -> None:
-        """Called by the queue, perhaps in the middle of another request's work: it must not raise."""
-        index = len(self._choices)
-        self.exchange.admitted_at = self.exchange.admitted_at or monotonic()
-        try:
-            choice = Choice(self.plan, index)
-            stream = self.plan.model.engine.generate(self.plan.requests[index])
-        except Exception as error:
-            self.fail(error)
-            return
-        self._choices.append(choice)
-        self._streams.append(stream)
-        self._last_tokens_at.append(0.0)
-        self._placed.add(index)
-        stream.on_ready = partial(self._on_ready, index, stream)
-        if stream.ended or stream.backlog:
-            stream.on_ready()
-
-    def _on_ready(self, index: int, stream: Stream) -> None:
-        if stream.ended:
-            self._free_place(index)  # now, since a slow reader must not keep others out of the engine
-        elif self._sending:
-            if stream.backlog > self._max_backlog:
-                message = f"This stream was cut off: its reader fell {self._max_backlog} tokens behind."
-                self.fail(InvalidRequest(message, code="reader_too_slow"))
-        elif self.interval > 1 and self._last_tokens_at[index] and stream.backlog < self.interval:
-            return
-        elif index in self._ready:
-            return  # Its reader is on the way.
-        elif (spacing := self._pacer.spacing) and monotonic() - self._last_tokens_at[index] < spacing:
-            self._ready[index] = None
-            self._pacer.hold(self.wake)
-            return
-        self._ready[index] = None
+    def fail(self, failure: Exception) -> None:
+        """Abort the work, and have `take` raise `failure`."""
+        if self._failure is None:
+            self._failure = failure
+        self.close()
         self.wake()
 
-    def _free_place(self, index: int) -> None:
-        if index in self._placed:
-            self._placed.remove(index)
-            self.plan.model.admission.release(self._ticket)
+    @abstractmethod
+    def close(self) -> None:
+        """Abort what still runs or waits, and leave the final counts in the exchange. Idempotent."""
 
-    def _finish_choice(self, index: int, reason: str) -> None:
-        self._streams[index].close()  # A stop string ends a choice before its engine does.
-        self._free_place(index)
-        self.exchange.finish_reasons.append(reason)
-        self._unfinished -= 1
-        self.done = not self._unfinished
+    @abstractmethod
+    def _has_updates(self) -> bool: ...
 
-    def _record(self, key: bytes, updates: list[Update]) -> None:
-        self._recorded += updates
-        if self.done and (replies := self.plan.model.replies):
-            replies.put(key, pickle.dumps((self._recorded, self.usage)))
-
-    def _take_cached(self, updates: list[Update]) -> list[Update]:
-        self.done = True
-        self.exchange.first_token_at = monotonic()
-        self.exchange.finish_reasons += [update.finish.reason for update in updates if update.finish]
-        return updates
+    def _record_usage(self) -> None:
+        usage = self.usage
+        self.exchange.prompt_tokens = usage.prompt_tokens
+        self.exchange.cached_tokens = usage.cached_tokens
+        self.exchange.completion_tokens = usage.completion_tokens

@@ -29,10 +29,10 @@ def check_limits(job: Job, limits: LimitSettings) -> None:
     check_limit(prompts * job.n, limits.max_choices, job.param("n"), "choices")
     if job.stop:
         check_limit(len(job.stop), limits.max_stop_strings, job.param("stop"), "strings")
-        check_limit(
-            max(map(len, job.stop)), limits.max_stop_length, job.param("stop"), "characters in a string"
-        )
-    if answer := job.output_format:
+        longest = max(map(len, job.stop))
+        check_limit(longest, limits.max_stop_length, job.param("stop"), "characters in a string")
+    if job.output_format:
+        answer = job.output_format
         check_limit(len(orjson.dumps(answer.value)), limits.max_schema_bytes, answer.param, "bytes")
     if isinstance(job.input, Conversation):
         turns = sum(1 + len(message.tool_calls) for message in job.input.messages)

@@ -1,8 +1,12 @@
-"""Fewer, larger events while the event loop has no time for more.
+"""When readers are told of new tokens: all together, and less often while the event loop is behind.
 
-Cost follows events, not tokens. A loop that only sends whatever is waiting settles at 100% busy, with turns
-so long that new connections wait for seconds. So while it is that busy, a fast stream's events are spaced
-a little apart. The spacing keeps shrinking back to nothing, and never holds a stream's first or last token.
+An engine's step brings a token for every stream. The pacer tells all their readers in one callback, which
+costs far less than waking a task for each.
+
+CPU is spent on events, not on tokens. A loop that always sends whatever is waiting settles at 100% busy,
+with turns so long that new connections wait for seconds. So while the loop is that busy, the pacer keeps a
+fast stream's events a few milliseconds apart, and each event carries several tokens. The spacing shrinks
+back to nothing with the load. A stream's first and last tokens do not come through here, and never wait.
 """
 
 from __future__ import annotations
@@ -11,20 +15,24 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic, thread_time
 
-WINDOW = 0.05  # seconds between two looks at the loop's load
+WINDOW = 0.05  # seconds between two measurements of the loop's load
 BUSY = 0.75  # the share of a core from which the loop counts as behind
-CROWD = 32  # generations; with fewer, the loop's turns are short however busy it is
-LEAST_SPACING, MOST_SPACING = 0.002, 0.018  # seconds; a stream of 50 tokens a second is never held
+CROWD = 32  # With fewer generations than this, the loop's turns are short however busy it is.
+LEAST_SPACING = 0.002  # seconds
+MOST_SPACING = 0.018  # seconds; so a stream of 50 tokens a second is never held
+SHRINK = 0.85  # of the spacing, for each window in which the loop is not behind
+
+Reader = Callable[[], object]
 
 
 class Pacer:
     def __init__(self) -> None:
-        self.spacing = 0.0  # between two events of one stream
-        self.next_look = 0.0
+        self.spacing = 0.0  # seconds between two events of one stream
         self._generations = 0
-        self._looked_at = monotonic()
-        self._cpu = 0.0
-        self._held: dict[Callable[[], object], None] = {}
+        self._measured_at = 0.0
+        self._cpu_seconds = 0.0
+        self._due: list[Reader] = []  # to call in the loop's next turn
+        self._held: list[Reader] = []  # to call when the timer fires
 
     def join(self) -> None:
         self._generations += 1
@@ -34,25 +42,37 @@ class Pacer:
         if self._generations < CROWD:
             self.spacing = 0.0
 
-    def look(self, now: float) -> None:
-        """Readers call this, on the loop, once `next_look` has passed. An idle server has no timer."""
-        cpu = thread_time()
-        elapsed, busy = now - self._looked_at, cpu - self._cpu
-        if self._generations < CROWD or not self.next_look:
-            self.spacing = 0.0
-        elif busy > BUSY * elapsed:
-            self.spacing = min(MOST_SPACING, max(LEAST_SPACING, self.spacing * 2))
+    def schedule(self, reader: Reader, last_event_at: float) -> None:
+        """Call `reader`, which must not raise, as soon as the spacing allows."""
+        if self.spacing and monotonic() - last_event_at < self.spacing:
+            if not self._held:
+                asyncio.get_running_loop().call_later(self.spacing, self._call, self._held)
+            self._held.append(reader)
         else:
-            self.spacing = self.spacing * 0.85 if self.spacing >= LEAST_SPACING else 0.0
-        self._looked_at, self._cpu, self.next_look = now, cpu, now + WINDOW
+            if not self._due:
+                asyncio.get_running_loop().call_soon(self._call, self._due)
+            self._due.append(reader)
 
-    def hold(self, wake: Callable[[], object]) -> None:
-        """Call `wake` within the spacing. One timer serves all streams."""
-        if not self._held:
-            asyncio.get_running_loop().call_later(self.spacing, self._release)
-        self._held[wake] = None
+    def _call(self, waiting: list[Reader]) -> None:
+        readers = waiting.copy()
+        waiting.clear()
+        for reader in readers:
+            reader()
+        now = monotonic()
+        if now - self._measured_at >= WINDOW:
+            self.measure(now)
 
-    def _release(self) -> None:
-        held, self._held = self._held, {}
-        for wake in held:
-            wake()
+    def measure(self, now: float) -> None:
+        """Adjust the spacing to the loop's load since the last call. An idle server makes no calls."""
+        cpu_seconds = thread_time()
+        load = (cpu_seconds - self._cpu_seconds) / (now - self._measured_at)
+        self._measured_at = now
+        self._cpu_seconds = cpu_seconds
+        if self._generations < CROWD:
+            self.spacing = 0.0
+        elif load > BUSY:
+            self.spacing = min(MOST_SPACING, max(LEAST_SPACING, self.spacing * 2))
+        elif self.spacing >= LEAST_SPACING:
+            self.spacing *= SHRINK
+        else:
+            self.spacing = 0.0

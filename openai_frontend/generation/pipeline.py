@@ -1,4 +1,4 @@
-"""The one road: a job is checked against its model, prepared, and queued."""
+"""The path of every job: it is checked against its model, prepared, and queued."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import hashlib
 from functools import partial
 
 from engine.config import Task
-from openai_frontend.errors import InvalidRequest, Unavailable
+from openai_frontend.errors import InvalidRequest, shutting_down
 from openai_frontend.generation.constraints import callable_tools, is_constrained
 from openai_frontend.generation.generation import Generation
 from openai_frontend.generation.job import Job
 from openai_frontend.generation.limits import check_limits
 from openai_frontend.generation.pacing import Pacer
 from openai_frontend.generation.plan import Plan, make_plan
-from openai_frontend.generation.prompts import TokenizedPrompt, input_size, tokenize
+from openai_frontend.generation.prompts import TokenizedPrompt, tokenize
+from openai_frontend.generation.response_cache import CachedGeneration, RecordingGeneration, cache_key
+from openai_frontend.generation.running import EngineGeneration
 from openai_frontend.generation.sampling import choose_sampling
-from openai_frontend.generation.workers import INLINE_SIZE, Workers
+from openai_frontend.generation.workers import Workers
 from openai_frontend.models.conversation import Conversation
 from openai_frontend.models.registry import Registry
 from openai_frontend.models.served import GeneratingModel, ServedModel
@@ -29,6 +31,7 @@ ROUTES: dict[Task, str] = {
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
 }
+MESSAGE_BYTES = 100  # Rendering an empty message costs about as much as tokenizing this many bytes.
 
 
 def wrong_task(name: str, model: ServedModel) -> InvalidRequest:
@@ -36,26 +39,30 @@ def wrong_task(name: str, model: ServedModel) -> InvalidRequest:
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, registry: Registry, operations: Operations) -> None:
+    def __init__(
+        self, settings: Settings, registry: Registry, operations: Operations, workers: Workers
+    ) -> None:
         self.settings = settings
+        self.workers = workers
+        self.draining = False
         self._registry = registry
         self._operations = operations
         self._pacer = Pacer()
-        self.workers = Workers()
-        self.draining = False
 
-    async def acquire(self, name: str, exchange: Exchange) -> tuple[ServedModel, str | None]:
-        """The named model and adapter, held against unloading until the exchange ends, if rates allow."""
+    async def acquire(self, name: str, exchange: Exchange) -> ServedModel:
+        """The named model, if the caller's rates allow. It cannot be unloaded until the exchange ends."""
+        if exchange.model is not None and exchange.requested_model == name:
+            return exchange.model
         if self.draining:
-            raise Unavailable(
-                "The server is shutting down.", headers={"retry-after": "1", "connection": "close"}
-            )
+            raise shutting_down()
         model, adapter = self._registry.find(name, exchange.caller.models)
         model.users += 1
         exchange.cleanups.append(model.release)
-        exchange.model, exchange.requested_model = model, name
+        exchange.model = model
+        exchange.requested_model = name
+        exchange.adapter = adapter
         await self._operations.check_rates(exchange)
-        return model, adapter
+        return model
 
     async def reserve_tokens(self, exchange: Exchange, tokens: int) -> None:
         """Hold tokens against the caller's rate, or raise. Call it before joining the queue."""
@@ -64,7 +71,7 @@ class Pipeline:
     async def start(self, job: Job, exchange: Exchange) -> Generation:
         """Check and queue a job. Whatever is wrong with it is raised here, before the engine sees it."""
         exchange.operation = "chat" if isinstance(job.input, Conversation) else "text_completion"
-        model, adapter = await self.acquire(job.model, exchange)
+        model = await self.acquire(job.model, exchange)
         if not isinstance(model, GeneratingModel):
             raise wrong_task(job.model, model)
         check_limits(job, self.settings)
@@ -76,43 +83,60 @@ class Pipeline:
             "max_tokens": sampling.max_tokens,
         }
         if model.replies is None:
+            # With no response cache the job needs the queue, so a full one spares us the tokenizing.
             model.admission.check_room(exchange.caller.id)
-        size = input_size(job) + INLINE_SIZE * is_constrained(job, tools)
-        plan = await self.workers.run(
-            size, partial(make_plan, job, model, adapter, sampling, tools, _salt(job, exchange))
+        plan = await self.workers.tokenize(
+            _input_size(job, exchange),
+            partial(make_plan, job, model, exchange.adapter, sampling, tools, _cache_salt(job, exchange)),
+            always_slow=is_constrained(job, tools),
         )
         if exchange.caller.tokens_per_minute:
             await self.reserve_tokens(exchange, _expected_tokens(plan, sampling.max_tokens))
-        observe_gap = self._operations.gap_observer(model)
-        generation = Generation(plan, exchange, observe_gap, self._pacer, self.settings.max_backlog_tokens)
-        generation.start(_cache_key(plan) if model.replies else None)
-        return generation
+        return self._run(plan, exchange)
 
     async def tokenize(self, job: Job, exchange: Exchange) -> tuple[ServedModel, list[TokenizedPrompt]]:
         """The prompts that `start` would make, even if they are somewhat too long for the model."""
-        model, _ = await self.acquire(job.model, exchange)
+        model = await self.acquire(job.model, exchange)
         check_limits(job, self.settings)
-        work = partial(tokenize, job, model, _salt(job, exchange))
-        return model, await self.workers.run(input_size(job), work)
+        work = partial(tokenize, job, model, _cache_salt(job, exchange))
+        return model, await self.workers.tokenize(_input_size(job, exchange), work)
+
+    def _run(self, plan: Plan, exchange: Exchange) -> Generation:
+        """Answer from the response cache, or join the queue."""
+        observe_gap = self._operations.gap_observer(plan.model)
+        max_backlog = self.settings.max_backlog_tokens
+        cache = plan.model.replies
+        key = None if cache is None else cache_key(plan)
+        if cache is None or key is None:
+            generation = EngineGeneration(plan, exchange, observe_gap, self._pacer, max_backlog)
+        else:
+            recording = cache.get(key)
+            exchange.cache_hit = recording is not None
+            if recording is not None:
+                return CachedGeneration(recording, plan, exchange)
+            generation = RecordingGeneration(key, plan, exchange, observe_gap, self._pacer, max_backlog)
+        generation.start()
+        return generation
+
+
+def _input_size(job: Job, exchange: Exchange) -> int:
+    """A bound on the bytes to render and tokenize. A template can write any part of the request."""
+    if isinstance(job.input, Conversation):
+        return exchange.input_bytes + MESSAGE_BYTES * len(job.input.messages)
+    return exchange.input_bytes
 
 
 def _expected_tokens(plan: Plan, max_tokens: int) -> int:
-    most = max_tokens if max_tokens < plan.model.context_length else OPEN_ENDED_TOKENS
-    replies = sum(min(request.sampling.max_tokens, most) for request in plan.requests)
-    return sum(len(prompt.ids) for prompt in plan.prompts) + replies
+    """What to reserve of the caller's rate. The end of the exchange settles the difference."""
+    if max_tokens >= plan.model.context_length:
+        max_tokens = OPEN_ENDED_TOKENS
+    prompt_tokens = sum(len(prompt.ids) for prompt in plan.prompts)
+    output_tokens = sum(min(request.sampling.max_tokens, max_tokens) for request in plan.requests)
+    return prompt_tokens + output_tokens
 
 
-def _salt(job: Job, exchange: Exchange) -> str:
+def _cache_salt(job: Job, exchange: Exchange) -> str:
+    """Keeps one tenant's cached prefixes and replies from every other tenant."""
     if job.cache_salt is None:
         return exchange.caller.id
     return hashlib.sha256(f"{exchange.caller.id}\0{job.cache_salt}".encode()).hexdigest()
-
-
-def _cache_key(plan: Plan) -> bytes | None:
-    """All that a greedy job's updates depend on. Its requests hold the adapter and the caller's salt."""
-    job, sampling = plan.job, plan.requests[0].sampling
-    if sampling.temperature and sampling.top_p and sampling.top_k != 1:
-        return None
-    reading = (job.stop, job.include_stop, job.tool_choice, job.options.max_tokens == 0, job.n)
-    parsing = (plan.tools, plan.parsed, plan.prompt_tail, sorted(plan.hidden_ids))
-    return hashlib.sha256(repr((plan.requests[:: job.n], reading, parsing)).encode()).digest()

@@ -16,6 +16,7 @@ from tool_parsers import needs_parser
 from tool_parsers.tools import Tool
 
 PROMPT_TAIL = 512  # characters from which a parser tells whether the prompt opened the reasoning
+SEED_STRIDE = 0x9E3779B97F4A7C15  # large and odd, so that choice 1 of seed 7 is not choice 0 of seed 8
 MAX_SCORES = 1_000_000  # prompt logprobs in one reply, alternatives included
 
 
@@ -32,8 +33,9 @@ class Plan:
 
     @property
     def past_calls(self) -> int:
-        messages = self.job.input.messages if isinstance(self.job.input, Conversation) else ()
-        return sum(len(message.tool_calls) for message in messages)
+        if not isinstance(self.job.input, Conversation):
+            return 0
+        return sum(len(message.tool_calls) for message in self.job.input.messages)
 
 
 def make_plan(
@@ -48,24 +50,21 @@ def make_plan(
     prompts = fitting_prompts(job, model, salt)
     chat = isinstance(job.input, Conversation)
     tail = _prompt_tail(job, model, prompts[0])
-    constraint = build_constraint(job, model, tools, tail) if is_constrained(job, tools) else None
+    constraint = None
+    if is_constrained(job, tools):
+        constraint = build_constraint(job, model, tools, tail)
     if sampling.prompt_logprobs is not None:
-        _check_scores(
-            job, sum(len(prompt.ids) for prompt in prompts) * job.n * (1 + sampling.prompt_logprobs)
-        )
-    text_level = model.engine.description.text_level
-    requests = [
-        Request(
-            prompt.ids,
-            _fit(sampling, model.context_length - len(prompt.ids), number),
-            constraint,
-            adapter,
-            salt,
-            _remote_text(prompt, model) if text_level else None,
-        )
-        for prompt in prompts
-        for number in range(job.n)
-    ]
+        prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        _check_scores(job, prompt_tokens * job.n * (1 + sampling.prompt_logprobs))
+
+    requests = []
+    for prompt in prompts:
+        fitted = _fit(sampling, model.context_length - len(prompt.ids))
+        text = None
+        if model.engine.description.text_level:
+            text = _remote_text(prompt, model)
+        for number in range(job.n):
+            requests.append(Request(prompt.ids, _reseed(fitted, number), constraint, adapter, salt, text))
     parsed = chat and needs_parser(model.syntax, tools)
     return Plan(job, model, prompts, requests, tools, tail, parsed, _hidden_ids(job, model, parsed))
 
@@ -73,25 +72,31 @@ def make_plan(
 def _prompt_tail(job: Job, model: GeneratingModel, prompt: TokenizedPrompt) -> str:
     if not isinstance(job.input, Conversation):
         return ""
-    last, thinking = job.input.messages[-1], model.syntax.thinking
-    continues_own_turn = job.input.continue_final_message and last.role == "assistant"
-    if (
-        continues_own_turn
-        and thinking
-        and last.content.rfind(thinking.open) > last.content.rfind(thinking.close)
-    ):
-        return thinking.open
+    last = job.input.messages[-1]
+    thinking = model.syntax.thinking
+    is_prefill = job.input.continue_final_message and last.role == "assistant"
+    if is_prefill and thinking:
+        # The prefill may have opened its reasoning further back than the tail reaches.
+        still_open = last.content.rfind(thinking.open) > last.content.rfind(thinking.close)
+        if still_open:
+            return thinking.open
     return (prompt.text or "")[-PROMPT_TAIL:]
 
 
-def _fit(sampling: Sampling, room: int, number: int) -> Sampling:
-    """The sampling of a prompt's `number`th choice. A limit beyond the context is clamped, not refused."""
-    limit = min(sampling.max_tokens, room)
-    if limit == sampling.max_tokens >= sampling.min_tokens and (sampling.seed is None or not number):
+def _fit(sampling: Sampling, room: int) -> Sampling:
+    """Lower the token limits to the room that the prompt leaves in the context."""
+    max_tokens = min(sampling.max_tokens, room)
+    min_tokens = min(sampling.min_tokens, max_tokens)
+    if max_tokens == sampling.max_tokens and min_tokens == sampling.min_tokens:
         return sampling
-    # A large odd stride, so that choice 1 of seed 7 is not choice 0 of seed 8.
-    seed = None if sampling.seed is None else (sampling.seed + number * 0x9E3779B97F4A7C15) % 2**63
-    return replace(sampling, max_tokens=limit, min_tokens=min(sampling.min_tokens, limit), seed=seed)
+    return replace(sampling, max_tokens=max_tokens, min_tokens=min_tokens)
+
+
+def _reseed(sampling: Sampling, choice: int) -> Sampling:
+    """Give each of a prompt's choices a seed of its own."""
+    if sampling.seed is None or choice == 0:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + choice * SEED_STRIDE) % 2**63)
 
 
 def _check_scores(job: Job, scores: int) -> None:
@@ -115,6 +120,9 @@ def _hidden_ids(job: Job, model: GeneratingModel, parsed: bool) -> frozenset[int
         return frozenset(model.eos_token_ids)
     if not job.skip_special_tokens:
         return frozenset()
-    markers = "\0".join(model.syntax.markers) if parsed else ""
-    needed = {token for text, token in model.tokenizer.added_tokens.items() if text in markers}
-    return (model.tokenizer.special_ids - needed).union(model.eos_token_ids)
+    hidden = set(model.tokenizer.special_ids)
+    if parsed:
+        # The parser must see the special tokens that are part of its markers.
+        markers = "\0".join(model.syntax.markers)
+        hidden -= {token for text, token in model.tokenizer.added_tokens.items() if text in markers}
+    return frozenset(hidden.union(model.eos_token_ids))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from openai_frontend.errors import ContextLengthExceeded, InvalidRequest
@@ -18,20 +19,8 @@ class TokenizedPrompt:
     text: str | None  # None when the client sent ids
 
 
-def input_size(job: Job) -> int:
-    """Roughly the characters to render and tokenize."""
-    if not isinstance(job.input, Conversation):
-        return sum(map(len, job.input))
-    size = 0
-    for message in job.input.messages:
-        size += 100 + len(message.content) + len(message.reasoning or "")
-        for call in message.tool_calls:
-            size += 100 + len(call.arguments)
-    return size + sum(1000 + len(tool.description or "") for tool in job.input.tools)
-
-
 def tokenize(job: Job, model: ServedModel, salt: str | None) -> list[TokenizedPrompt]:
-    """The job's prompts. One may be longer than the context, but none is hopelessly so."""
+    """The job's prompts. One may be longer than the context, unless its characters alone show that."""
     if isinstance(job.input, Conversation):
         return [_tokenize_conversation(job, job.input, model, salt)]
     prompts = []
@@ -47,12 +36,15 @@ def tokenize(job: Job, model: ServedModel, salt: str | None) -> list[TokenizedPr
 def fitting_prompts(job: Job, model: GeneratingModel, salt: str | None) -> list[TokenizedPrompt]:
     """The job's prompts, each of which leaves room for at least one token."""
     description = model.engine.description
-    context = min(
-        description.context_length, (description.max_prompt_tokens or description.context_length) + 1
-    )
+    context = description.context_length
+    if description.max_prompt_tokens:
+        context = min(context, description.max_prompt_tokens + 1)
+    # Prompts are tokenized one at a time, so that the first that is too long spares us the rest.
+    jobs = [job]
+    if not isinstance(job.input, Conversation):
+        jobs = [replace(job, input=[prompt]) for prompt in job.input]
     prompts = []
-    # One at a time, so that the first prompt that is too long spares us the rest.
-    for one in [job] if isinstance(job.input, Conversation) else (replace(job, input=[p]) for p in job.input):
+    for one in jobs:
         [prompt] = tokenize(one, model, salt)
         if len(prompt.ids) >= context:
             raise ContextLengthExceeded(context, len(prompt.ids), job.input_param)
@@ -84,7 +76,7 @@ def _tokenize_conversation(
 
 def _refuse_hopeless(characters: int, job: Job, model: ServedModel) -> None:
     """Tokenizing costs time and far more memory than the text, so it is skipped where it cannot help."""
-    fewest = -(-characters // model.tokenizer.longest_token)
+    fewest = math.ceil(characters / model.tokenizer.longest_token)
     if fewest > model.context_length:
         raise ContextLengthExceeded(model.context_length, fewest, job.input_param, at_least=True)
 

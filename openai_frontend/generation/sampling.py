@@ -52,10 +52,13 @@ def choose_sampling(job: Job, model: GeneratingModel) -> Sampling:
     temperature = options.temperature
     if temperature is None:
         temperature = model.metadata.defaults.get("temperature", 1.0)
+    seed = None
+    if options.seed is not None and "seed" in description.features:
+        seed = options.seed % 2**63
     return Sampling(
         max_tokens=_max_tokens(job, model),
         temperature=float(temperature),
-        seed=options.seed % 2**63 if options.seed is not None and "seed" in description.features else None,
+        seed=seed,
         min_tokens=options.min_tokens or 0,
         logit_bias=bias,
         logprobs=options.logprobs,
@@ -74,12 +77,14 @@ def _filters_and_penalties(job: Job, model: GeneratingModel) -> dict[str, Any]:
         value = getattr(job.options, name)
         if value is None:
             value = default
-        own = value == default
+        # An engine that lacks a feature ignores the model's own default, which was warned of at start-up.
+        is_default = value == default
         if name == "top_k":
-            value = int(value) if 0 < value < model.vocab_size else 0
+            filters = 0 < value < model.vocab_size
+            value = int(value) if filters else 0
         if name in model.engine.description.features:
             chosen[name] = value
-        elif value != neutral and not own:
+        elif value != neutral and not is_default:
             raise missing_feature(model, name, job.param(name))
     return chosen
 
@@ -94,11 +99,13 @@ def _max_tokens(job: Job, model: GeneratingModel) -> int:
             or model.context_length
         )
         limit = max(default, job.options.min_tokens or 0)
-    return max(1, min(limit, model.settings.max_output_tokens or limit))
+    if model.settings.max_output_tokens:
+        limit = min(limit, model.settings.max_output_tokens)
+    return max(1, limit)  # An engine must make one token, even to score a prompt.
 
 
 def _check_ranges(job: Job, model: GeneratingModel) -> None:
-    """Dialects check their own ranges too; this is what protects the engine from all of them."""
+    """Dialects check their own ranges too. This check protects the engine, whichever dialect was used."""
     options = job.options
     most_logprobs = model.engine.description.max_logprobs
     ranges: dict[str, tuple[float, float]] = {

@@ -22,13 +22,17 @@ class StopMatcher:
         if not self.held and self._first_characters.isdisjoint(text):
             return text
         text = self.held + text
-        # The stop that is complete first wins, so that the way the text was split cannot matter.
-        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
         if matches:
+            # The stop string that is complete first wins, so that the way the text was split cannot matter.
             end, start, self.matched = min(matches)
             cut = end if self._include else start
         else:
-            cut = next((at for at in range(len(text)) if self._begins_a_stop(text, at)), len(text))
+            cut = self._start_of_possible_stop(text)
         self.held = text[cut:]
         return text[:cut]
 
@@ -37,8 +41,11 @@ class StopMatcher:
         held, self.held = self.held, ""
         return held
 
-    def _begins_a_stop(self, text: str, at: int) -> bool:
-        if text[at] not in self._first_characters:
-            return False
-        tail = text[at:]
-        return any(stop.startswith(tail) for stop in self._stops)
+    def _start_of_possible_stop(self, text: str) -> int:
+        """Where the longest tail that begins a stop string starts, or the text's length if none does."""
+        for start, character in enumerate(text):
+            if character in self._first_characters:
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(text)

@@ -1,4 +1,8 @@
-"""Where work that grows with a request's size runs, so that it stalls neither the loop nor small requests."""
+"""Where work that grows with a request's size runs, so that it stalls neither the loop nor small requests.
+
+Callers say what kind of work they have, and how large its input is. Small work runs at once on the event
+loop, where it is cheapest. The rest goes to threads. Costs are measured in bytes of text to tokenize.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +11,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from openai_frontend.errors import RateLimited
+from openai_frontend.errors import busy
 
 T = TypeVar("T")
 
-INLINE_SIZE = 16_000  # characters, or the like: under this, a thread costs more than it saves
-LARGE_SIZE = 1_000_000  # from this, one at a time: tokenizing takes a hundred times the text in memory
+INLINE_COST = 16_000  # Below this, a thread costs more than it saves.
+LARGE_COST = 1_000_000  # Such work runs one at a time: tokenizing takes a hundred times the text in memory.
+JSON_BYTES_PER_COST = 16  # Parsing is this many times faster than tokenizing.
+COST_PER_VALUE = 4  # of writing one logprob, token or tensor element
+
 MAX_PENDING = 1024
-MAX_PENDING_SIZE = 256_000_000
+MAX_PENDING_COST = 256_000_000
 
 
 class Workers:
@@ -22,24 +29,42 @@ class Workers:
         self._ordinary = ThreadPoolExecutor(2, "prepare")
         self._large = ThreadPoolExecutor(1, "prepare-large")
         self._pending = 0
-        self._pending_size = 0
+        self._pending_cost = 0
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
-        if size < INLINE_SIZE:
-            return work()
-        large = size >= LARGE_SIZE
-        if self._pending >= MAX_PENDING or (large and self._pending_size > MAX_PENDING_SIZE):
-            message = "The server is busy with other large requests. Please retry."
-            raise RateLimited(message, code="queue_full", headers={"retry-after": "1"})
-        self._pending += 1
-        self._pending_size += size
-        try:
-            pool = self._large if large else self._ordinary
-            return await asyncio.get_running_loop().run_in_executor(pool, work)
-        finally:
-            self._pending -= 1
-            self._pending_size -= size
+    async def parse(self, size: int, work: Callable[[], T]) -> T:
+        """Run work that parses, validates or translates `size` bytes of a request."""
+        return await self._run(size // JSON_BYTES_PER_COST, work)
+
+    async def tokenize(self, size: int, work: Callable[[], T], *, always_slow: bool = False) -> T:
+        """Run work that renders and tokenizes `size` bytes.
+
+        Work that is `always_slow`, such as compiling a grammar, goes to a thread whatever its size.
+        """
+        if always_slow:
+            size += INLINE_COST
+        return await self._run(size, work)
+
+    async def write(self, values: int, work: Callable[[], T]) -> T:
+        """Run work that writes this many logprobs, tokens or tensor elements into a reply."""
+        return await self._run(values * COST_PER_VALUE, work)
 
     def close(self) -> None:
         for pool in (self._ordinary, self._large):
             pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _run(self, cost: int, work: Callable[[], T]) -> T:
+        if cost < INLINE_COST:
+            return work()
+        is_large = cost >= LARGE_COST
+        too_many = self._pending >= MAX_PENDING
+        too_large = is_large and self._pending_cost > MAX_PENDING_COST
+        if too_many or too_large:
+            raise busy("The server is busy with other large requests.")
+        pool = self._large if is_large else self._ordinary
+        self._pending += 1
+        self._pending_cost += cost
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, work)
+        finally:
+            self._pending -= 1
+            self._pending_cost -= cost

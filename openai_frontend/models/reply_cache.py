@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from cachetools import LRUCache
 
 ENTRY_OVERHEAD = 256  # bytes for an entry's key and its place in the table
 
 
-class ReplyCache:
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self.used_bytes = 0
-        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
+def _size(reply: bytes) -> int:
+    return len(reply) + ENTRY_OVERHEAD
 
-    def get(self, key: bytes) -> bytes | None:
-        reply = self._entries.get(key)
-        if reply is not None:
-            self._entries.move_to_end(key)
-        return reply
+
+class ReplyCache(LRUCache[bytes, bytes]):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes, _size)
 
     def put(self, key: bytes, reply: bytes) -> None:
-        size = len(reply) + ENTRY_OVERHEAD
-        if size > self.max_bytes or key in self._entries:
-            return
-        self._entries[key] = reply
-        self.used_bytes += size
-        while self.used_bytes > self.max_bytes:
-            self.used_bytes -= len(self._entries.popitem(last=False)[1]) + ENTRY_OVERHEAD
+        """Keep a reply, unless it is larger than the whole cache."""
+        if _size(reply) <= self.maxsize:
+            self[key] = reply

@@ -1,7 +1,8 @@
-"""One request on any transport: who sent it, and what became of it."""
+"""One request, with or without a connection: who sent it, and what became of it."""
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -10,9 +11,11 @@ from urllib.parse import quote
 
 from openai_frontend.errors import ApiError
 from openai_frontend.models.served import ServedModel
+from openai_frontend.operations.access import Access
 
 CLIENT_LEFT = 499  # nginx's status for it
 PLAIN_PATH = re.compile(r"[\w./-]{1,200}", re.ASCII)
+REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +34,9 @@ NOBODY = Caller("-", "-", models=frozenset())  # a request that has shown no key
 
 @dataclass(slots=True, eq=False)
 class Exchange:
-    """Transports open and end it, the pipeline fills it in, and logs, metrics and traces read it.
+    """The pipeline fills it in, and logs, metrics and traces read it at its end.
 
-    Times are `time.monotonic()`.
+    It lives for as long as it has an owner: see `Operations.lifetime`. Times are `time.monotonic()`.
     """
 
     request_id: str
@@ -41,16 +44,20 @@ class Exchange:
     path: str
     headers: Mapping[str, str]  # the request's, with lower-case names
     caller: Caller = NOBODY
+    access: Access = "other"  # what its route needs of the caller
+    input_bytes: int = 0  # of its body and the stored history that it names; whoever reads them adds them
+    owners: int = 0
     started_at: float = field(default_factory=time.monotonic)
     response_headers: dict[str, str] = field(default_factory=dict)
     cleanups: list[Callable[[], object]] = field(default_factory=list)  # run last to first at the end
 
-    routine: bool = False  # a health check or a scrape: not counted or traced, and logged only at debug
+    unrecorded: bool = False  # such as a health check: not counted or traced, and logged only at debug
     counted: bool = False  # against its caller's request rate
     reserved_tokens: int = 0  # against its caller's token rate
 
     model: ServedModel | None = None
     requested_model: str | None = None  # set with `model`: the alias or adapter that was named
+    adapter: str | None = None  # set with `model`: the LoRA adapter that the name stands for
     operation: str | None = None  # "chat", "text_completion", "embeddings" or "rerank"
     parameters: Mapping[str, float | int] = field(default_factory=dict)  # temperature, top_p, max_tokens
     queued_at: float | None = None
@@ -62,22 +69,36 @@ class Exchange:
     finish_reasons: list[str] = field(default_factory=list)  # one for each choice that finished
     cache_hit: bool | None = None  # None unless the response cache was asked
 
-    status: int | None = None  # in HTTP's numbers, whatever the transport; None if nothing was sent
+    status: int | None = None  # of the HTTP response, once that has begun
     error: ApiError | None = None  # also one that was sent inside a stream
     cancelled: bool = False  # the client left first
 
+    @classmethod
+    def begin(cls, method: str, path: str, headers: Mapping[str, str]) -> Exchange:
+        """A new exchange, under the client's own request id if that is safe to log."""
+        request_id = headers.get("x-request-id")
+        if request_id is None or not REQUEST_ID.fullmatch(request_id):
+            request_id = "req_" + os.urandom(12).hex()
+        return cls(request_id, method, path, headers)
+
     @property
     def outcome(self) -> int:
-        """The status for logs and metrics, where a stream that began with 200 counts as it ended."""
+        """The HTTP status for logs and metrics, whatever the transport. A stream counts as it ended."""
         if self.error:
             return self.error.status
-        return CLIENT_LEFT if self.cancelled or self.status is None else self.status
+        if self.cancelled:
+            return CLIENT_LEFT
+        return self.status or 200
 
     @property
     def error_code(self) -> str | None:
-        return (self.error.code or self.error.type) if self.error else None
+        if self.error is None:
+            return None
+        return self.error.code or self.error.type
 
     @property
     def printable_path(self) -> str:
-        """One short word, whatever the client sent."""
-        return self.path if PLAIN_PATH.fullmatch(self.path) else quote(self.path[:200], errors="replace")
+        """The path as one short word, whatever the client sent."""
+        if PLAIN_PATH.fullmatch(self.path):
+            return self.path
+        return quote(self.path[:200], errors="replace")

@@ -1,13 +1,16 @@
-"""What every transport does around a request."""
+"""The life of an exchange, whoever owns it: a connection, a gRPC call, or a task of its own."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
-import os
-import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
+from openai_frontend.errors import as_api_error
 from openai_frontend.models.registry import Registry
 from openai_frontend.models.served import ServedModel
 from openai_frontend.operations.access import Access
@@ -22,65 +25,129 @@ from openai_frontend.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+T = TypeVar("T")
 
 
 class Operations:
+    """Keys, rates, metrics, traces and the request log, around every exchange."""
+
     def __init__(self, settings: Settings, registry: Registry) -> None:
-        self.open_exchanges = 0
+        self.open_exchanges = 0  # A drain waits for these.
         self.metrics = Metrics(registry)
         self._keys = Keys(settings)
         self._rates = Rates(open_buckets(settings))
         self._spans = start_tracing()
+        self._background: set[asyncio.Task[Any]] = set()  # The loop holds its tasks only weakly.
 
-    def begin(self, method: str, path: str, headers: Mapping[str, str]) -> Exchange:
-        """Open an exchange. The transport must `end` it."""
-        self.open_exchanges += 1
-        request_id = headers.get("x-request-id")
-        if request_id is None or not REQUEST_ID.fullmatch(request_id):
-            request_id = "req_" + os.urandom(12).hex()
-        return Exchange(request_id, method, path, headers)
+    @contextmanager
+    def lifetime(self, exchange: Exchange) -> Iterator[Exchange]:
+        """Own an exchange for a block. A failure ends the block, and is left in the exchange's `error`.
+
+        When its last owner lets go, the exchange releases what it held, and is logged, counted and traced.
+        """
+        self._hold(exchange)
+        try:
+            yield exchange
+        except asyncio.CancelledError:
+            exchange.cancelled = True
+            raise
+        except Exception as failure:
+            exchange.error = as_api_error(failure)
+        finally:
+            self._let_go(exchange)
+
+    def hand_over(self, exchange: Exchange, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run work as a task that owns the exchange, and so outlives the request that began it.
+
+        The work decides the exchange's outcome. Closing the server cancels it.
+        """
+        self._hold(exchange)
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(partial(self._end_background, exchange))
+        return task
 
     def authenticate(self, exchange: Exchange, access: Access) -> None:
-        """Set the exchange's caller, or raise. A health check has no caller."""
+        """Set the exchange's caller, or raise. A static page or a health check has no caller."""
+        exchange.access = access
+        if access == "open":
+            return
         if access != "health":
             exchange.caller = self._keys.identify(exchange.headers)
         self._keys.check_restriction(exchange.headers, access)
         check_rights(exchange.caller, access)
-        exchange.routine = access in ("health", "metrics")  # Last, so that every wrong key leaves a trace.
+        # This comes after the checks, so that a probe with a wrong key is recorded.
+        exchange.unrecorded = access in ("health", "metrics")
 
     async def check_rates(self, exchange: Exchange) -> None:
         """Count a request that uses a model against its caller's rates, or raise."""
         await self._rates.count(exchange)
 
     async def reserve_tokens(self, exchange: Exchange, tokens: int) -> None:
-        """Hold the tokens that a request may use against its caller's rate, or raise. `end` settles them."""
+        """Hold a request's likely tokens against its caller's rate, or raise. Its end settles them."""
         await self._rates.reserve(exchange, tokens)
 
     def gap_observer(self, model: ServedModel) -> Callable[[float, int], None]:
-        """What a generation tells of each read: the seconds since its last tokens, and how many came now."""
+        """What a generation calls at each read, with the seconds since its last tokens and how many came."""
         return self.metrics.gap_observer(model)
 
     def response_headers(self, exchange: Exchange) -> dict[str, str]:
         """The headers to add, at the moment when a response starts."""
         headers = {"x-request-id": exchange.request_id, **exchange.response_headers}
-        if "anthropic-version" in exchange.headers:  # Anthropic's SDKs know it by another name.
-            headers["request-id"] = exchange.request_id
-        form = exchange.headers.get(FORMAT_HEADER)
-        if form and exchange.model and (load := load_header(exchange.model.report(), form)):
-            headers[LOAD_HEADER] = load
+        if "anthropic-version" in exchange.headers:
+            headers["request-id"] = exchange.request_id  # the name by which Anthropic's SDKs know it
+        load_format = exchange.headers.get(FORMAT_HEADER)
+        if load_format and exchange.model:
+            load = load_header(exchange.model.report(), load_format)
+            if load:
+                headers[LOAD_HEADER] = load
         return headers
 
-    def end(self, exchange: Exchange) -> None:
-        """Release what the request held, and then account for it."""
-        self.open_exchanges -= 1
+    async def cancel_background_work(self) -> None:
+        for task in self._background:
+            task.cancel()
+        if self._background:
+            await asyncio.wait(self._background)
+
+    async def close(self) -> None:
+        """Flush and release what telemetry holds."""
+        await self._rates.close()
+        if self._spans:
+            await self._spans.close()
+
+    def _hold(self, exchange: Exchange) -> None:
+        if exchange.owners == 0:
+            self.open_exchanges += 1
+        exchange.owners += 1
+
+    def _let_go(self, exchange: Exchange) -> None:
+        exchange.owners -= 1
+        if exchange.owners == 0:
+            self.open_exchanges -= 1
+            self._release(exchange)
+            self._record(exchange)
+
+    def _end_background(self, exchange: Exchange, task: asyncio.Task[Any]) -> None:
+        self._background.remove(task)
+        exchange.cancelled = task.cancelled()
+        if not task.cancelled():
+            failure = task.exception()
+            if isinstance(failure, Exception):
+                exchange.error = as_api_error(failure)
+        self._let_go(exchange)
+
+    def _release(self, exchange: Exchange) -> None:
         while exchange.cleanups:
+            cleanup = exchange.cleanups.pop()
             try:
-                exchange.cleanups.pop()()
-            except Exception:  # The others must still run, or a model could never be unloaded.
+                cleanup()
+            except Exception:
+                # The other clean-ups must still run, or the model could never be unloaded.
                 logger.exception("A clean-up failed for request %s", exchange.request_id)
+
+    def _record(self, exchange: Exchange) -> None:
         now = time.monotonic()
-        if exchange.routine:
+        if exchange.unrecorded:
             log_request(exchange, now, logging.DEBUG)
             return
         self._rates.settle(exchange)
@@ -88,9 +155,3 @@ class Operations:
         log_request(exchange, now, logging.INFO)
         if self._spans:
             self._spans.record(exchange, now)
-
-    async def close(self) -> None:
-        """Flush and release what telemetry holds."""
-        await self._rates.close()
-        if self._spans:
-            await self._spans.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orjson import dumps
@@ -33,102 +33,126 @@ class ChatStyle:
     functions: bool  # the request used the older `functions`, so a call is a `function_call`
 
     def finish_reason(self, finish: Finish) -> str:
-        return "function_call" if self.functions and finish.reason == "tool_calls" else finish.reason
+        if self.functions and finish.reason == "tool_calls":
+            return "function_call"
+        return finish.reason
 
 
-def chat_completion(generation: Generation, answers: list[Answer], style: ChatStyle) -> dict[str, Any]:
-    scored = generation.plan.job.options.logprobs is not None
-    return {
-        **envelope("chatcmpl", "chat.completion", generation.plan.job.model),
-        "choices": [
+def chat_completion(generation: Generation, answers: list[Answer], style: ChatStyle) -> bytes:
+    choices = []
+    for index, answer in enumerate(answers):
+        logprobs = None
+        if generation.sampling.logprobs is not None:
+            logprobs = _logprobs(generation, answer.logprobs)
+        choices.append(
             {
                 "index": index,
                 "message": _message(answer, style),
-                "logprobs": _logprobs(generation, answer.logprobs) if scored else None,
+                "logprobs": logprobs,
                 "finish_reason": style.finish_reason(answer.finish),
             }
-            for index, answer in enumerate(answers)
-        ],
-        "usage": usage_body(generation.usage),
-    }
+        )
+    completion = envelope("chatcmpl", "chat.completion", generation.model_name)
+    completion["choices"] = choices
+    completion["usage"] = usage_body(generation.usage)
+    return dumps(completion)
 
 
 def _message(answer: Answer, style: ChatStyle) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": answer.text, "refusal": None}
+    reasoning = answer.reasoning
+    if reasoning:
+        message[style.reasoning_field] = reasoning
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in answer.calls
     ]
-    message: dict[str, Any] = {
-        "role": "assistant",
-        "content": answer.text or (None if calls else ""),
-        "refusal": None,
-    }
-    if reasoning := answer.reasoning:
-        message[style.reasoning_field] = reasoning
-    if calls and style.functions:
-        message["function_call"] = calls[0]["function"]
-    elif calls:
-        message["tool_calls"] = calls
+    if calls:
+        message["content"] = message["content"] or None
+        if style.functions:
+            message["function_call"] = calls[0]["function"]
+        else:
+            message["tool_calls"] = calls
     return message
 
 
 def _logprobs(generation: Generation, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
-    tokenizer = generation.plan.model.tokenizer
-    return {"content": [logprob_entry(token, tokenizer) for token in tokens], "refusal": None}
+    return {"content": [logprob_entry(token, generation.tokenizer) for token in tokens], "refusal": None}
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkTemplate:
+    """The bytes on either side of the text, in a chunk that carries one kind of event."""
+
+    kind: type | None = None
+    before: bytes = b""
+    after: bytes = b""
+
+
+NO_TEMPLATE = ChunkTemplate()
 
 
 class ChatWriter(ChunkWriter):
     def __init__(self, generation: Generation, style: ChatStyle, options: StreamOptions | None) -> None:
-        super().__init__(
-            generation, envelope("chatcmpl", "chat.completion.chunk", generation.plan.job.model), options
-        )
+        fields = envelope("chatcmpl", "chat.completion.chunk", generation.model_name)
+        super().__init__(generation, fields, options)
         self._style = style
-        self._unfinished = dict.fromkeys(range(len(generation.plan.requests)))
-        # For each choice: the kind of event that it is writing, and the bytes around that event's text.
-        self._runs: list[tuple[type, bytes, bytes]] = [(type(None), b"", b"")] * len(self._unfinished)
+        # For each choice that has not finished, the template of the kind of event that it last wrote.
+        self._templates = dict.fromkeys(range(generation.choice_count), NO_TEMPLATE)
 
     def start(self) -> bytes:
-        return b"".join(
-            self._delta(index, {"role": "assistant", "content": ""}) for index in self._unfinished
-        )
+        opening = {"role": "assistant", "content": ""}
+        return b"".join(self._chunk(index, opening) for index in self._templates)
 
     def write(self, update: Update) -> bytes:
-        frames = b""
         index = update.choice
         if update.logprobs or self.running_usage:
-            deltas = [delta for event in update.events if (delta := self._delta_of(event))]
-            for delta in deltas or [{}] * bool(update.logprobs):
-                frames += self._delta(index, delta, () if frames else update.logprobs)
+            frames = self._write_without_templates(update)
         else:
+            frames = b""
             for event in update.events:
-                kind, before, after = self._runs[index]
-                if type(event) is kind:
-                    frames += before + dumps(event.text) + after  # type: ignore[union-attr]
+                template = self._templates[index]
+                if type(event) is template.kind:
+                    frames += template.before + dumps(event.text) + template.after  # type: ignore[union-attr]
                 else:
-                    frames += self._begin_run(index, event)
+                    self._templates[index] = self._template_for(index, event)
+                    frames += self._write_event(index, event)
         if update.finish:
-            del self._unfinished[index]
-            frames += self._delta(index, {}, finish=self._style.finish_reason(update.finish))
+            del self._templates[index]
+            frames += self._chunk(index, {}, finish=self._style.finish_reason(update.finish))
         return frames
 
     def heartbeat(self) -> bytes:
-        return self._delta(next(iter(self._unfinished)), {})
+        first_unfinished = next(iter(self._templates))
+        return self._chunk(first_unfinished, {})
 
-    def _begin_run(self, index: int, event: Event) -> bytes:
+    def _write_without_templates(self, update: Update) -> bytes:
+        """For chunks that carry more than text. The first one carries all of the update's logprobs."""
+        self._templates[update.choice] = NO_TEMPLATE
+        deltas = [self._delta(event) for event in update.events if not isinstance(event, CallEnd)]
+        if update.logprobs and not deltas:
+            deltas = [{}]  # These tokens gave no text, and their logprobs still need a chunk.
+        frames = b""
+        scores = update.logprobs
+        for delta in deltas:
+            frames += self._chunk(update.choice, delta, scores)
+            scores = ()
+        return frames
+
+    def _write_event(self, index: int, event: Event) -> bytes:
+        if isinstance(event, CallEnd):
+            return b""
+        return self._chunk(index, self._delta(event))
+
+    def _template_for(self, index: int, event: Event) -> ChunkTemplate:
         if isinstance(event, CallStart | CallEnd):
-            self._runs[index] = (type(None), b"", b"")  # The next arguments belong to another call.
-        else:
-            blank = (
-                Arguments(event.index, PLACEHOLDER)
-                if isinstance(event, Arguments)
-                else type(event)(PLACEHOLDER)
-            )
-            before, _, after = self._delta(index, self._delta_of(blank)).rpartition(dumps(PLACEHOLDER))
-            self._runs[index] = (type(event), before, after)
-        delta = self._delta_of(event)
-        return self._delta(index, delta) if delta else b""
+            return NO_TEMPLATE  # The next arguments belong to another call, whose index differs.
+        chunk = self._write_event(index, replace(event, text=PLACEHOLDER))
+        before, _, after = chunk.rpartition(dumps(PLACEHOLDER))
+        return ChunkTemplate(type(event), before, after)
 
-    def _delta_of(self, event: Event) -> dict[str, Any]:
+    def _delta(self, event: Text | Reasoning | CallStart | Arguments) -> dict[str, Any]:
+        call: dict[str, Any]
         match event:
             case Text(text):
                 return {"content": text}
@@ -136,18 +160,14 @@ class ChatWriter(ChunkWriter):
                 return {self._style.reasoning_field: text}
             case CallStart(index, name, call_id):
                 call = {"index": index, "id": call_id, "type": "function"}
-                function = {"name": name, "arguments": ""}
+                call["function"] = {"name": name, "arguments": ""}
             case Arguments(index, text):
-                call, function = {"index": index}, {"arguments": text}
-            case CallEnd():
-                return {}
-        return (
-            {"function_call": function}
-            if self._style.functions
-            else {"tool_calls": [{**call, "function": function}]}
-        )
+                call = {"index": index, "function": {"arguments": text}}
+        if self._style.functions:
+            return {"function_call": call["function"]}
+        return {"tool_calls": [call]}
 
-    def _delta(
+    def _chunk(
         self, index: int, delta: dict[str, Any], scores: Sequence[ScoredToken] = (), finish: str | None = None
     ) -> bytes:
         logprobs = _logprobs(self.generation, scores) if scores else None

@@ -6,14 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from openai_frontend.api.common.schema import CompletionUsage, GenerationRequest, Positive
-from openai_frontend.api.http.body import WHOLE, Items, Schema
+from openai_frontend.api.common.parts import Part
+from openai_frontend.api.common.schema import CompletionUsage, GenerationRequest
+from openai_frontend.api.common.validation import WHOLE, Items, Positive, Schema
 
 
-class ContentPart(Schema):
-    type: str = Field(description="`text` or `refusal`. Images, audio and files are refused.")
-    text: str | None = None
-    refusal: str | None = None
+class ContentPart(Part):
     thinking: Any = Field(None, description="In an assistant's `thinking` part, its reasoning.")
 
 
@@ -103,17 +101,13 @@ class ChatRequest(ConversationFields, GenerationRequest):
     parallel_tool_calls: bool | None = None
     modalities: Items[Literal["text"]] | None = None
 
-    @property
-    def uses_functions(self) -> bool:
-        return bool(self.functions)
-
 
 class FunctionCall(BaseModel):
     name: str
     arguments: str
 
 
-class ToolCall(BaseModel):
+class ChatToolCall(BaseModel):
     id: str
     type: Literal["function"]
     function: FunctionCall
@@ -124,7 +118,7 @@ class AssistantMessage(BaseModel):
     content: str | None
     refusal: None
     reasoning: str | None = Field(None, description="Named `reasoning_content` under --reasoning-field.")
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ChatToolCall] | None = None
     function_call: FunctionCall | None = None
 
 

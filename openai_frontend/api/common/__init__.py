@@ -1,1 +1,1 @@
-"""What chat completions and text completions share."""
+"""What the dialects share: validation, sampling fields, errors and event streams. No part knows of HTTP."""

@@ -1,4 +1,4 @@
-"""The envelope, usage and logprob spelling that chat completions and text completions share."""
+"""The envelope, usage and logprob spelling that OpenAI's dialects share."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import orjson
 
+from openai_frontend.api.common.errors import openai_error
+from openai_frontend.api.common.event_stream import Writer, frame
 from openai_frontend.api.common.schema import StreamOptions
-from openai_frontend.api.http.errors import openai_error
-from openai_frontend.api.http.streaming import Writer, frame
 from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import ScoredToken, Usage
 from openai_frontend.generation.generation import Generation
@@ -39,7 +39,7 @@ def usage_body(usage: Usage) -> dict[str, Any]:
 
 
 def finite(logprob: float) -> float:
-    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB
+    return max(LEAST_LOGPROB, logprob)  # In this order, NaN gives the least too.
 
 
 def token_text(raw: bytes) -> str:
@@ -64,24 +64,26 @@ def logprob_entry(token: ScoredToken, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 class ChunkWriter(Writer):
-    """A stream of chunks that differ only in their one choice. What they share is encoded once."""
+    """A stream of chunks that differ only in their one choice. The bytes around it are encoded once."""
 
     def __init__(self, generation: Generation, fields: dict[str, Any], options: StreamOptions | None) -> None:
         self.generation = generation
         self._fields = fields
         self._final_usage = bool(options and options.include_usage)
         self.running_usage = bool(options and options.continuous_usage_stats)
-        self.head = b"data: " + orjson.dumps(fields)[:-1] + b',"choices":['
-        self.tail = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
+        self._head = b"data: " + orjson.dumps(fields)[:-1] + b',"choices":['
+        self._tail = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         if self.running_usage:
             return frame({**self._fields, "choices": [choice], "usage": usage_body(self.generation.usage)})
-        return self.head + orjson.dumps(choice) + self.tail
+        return self._head + orjson.dumps(choice) + self._tail
 
     async def end(self) -> bytes:
-        usage = {**self._fields, "choices": [], "usage": usage_body(self.generation.usage)}
-        return (frame(usage) if self._final_usage else b"") + b"data: [DONE]\n\n"
+        frames = b""
+        if self._final_usage:
+            frames = frame({**self._fields, "choices": [], "usage": usage_body(self.generation.usage)})
+        return frames + b"data: [DONE]\n\n"
 
     def error(self, error: ApiError) -> bytes:
         return frame(openai_error(error))

@@ -1,21 +1,19 @@
-"""The request fields that chat completions and text completions share."""
+"""The request fields for sampling and constraints, which chat, completions, Responses and KServe share."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
-from openai_frontend.api.http.body import WHOLE, Integer, Items, Schema
-from openai_frontend.errors import InvalidRequest
+from openai_frontend.api.common.validation import WHOLE, Count, Integer, Items, Positive, Schema
+from openai_frontend.errors import InvalidRequest, missing, unsupported
 from openai_frontend.generation.job import Options, OutputFormat
+from openai_frontend.models.json_text import parse_json
 
 ANY_OBJECT = {"type": "object"}
 
-Count = Annotated[int, Field(ge=0), WHOLE]
-Positive = Annotated[int, Field(ge=1), WHOLE]
 TokenIds = Annotated[Items[int], Field(min_length=1)]
 Prompts = (
     str
@@ -60,13 +58,8 @@ UNSUPPORTED: dict[str, object] = {
 
 def listed_prompts(prompts: Any) -> Sequence[str | list[int]]:
     """Any form of `Prompts` as a list of them."""
-    return [prompts] if isinstance(prompts, str) or isinstance(prompts[0], int) else list(prompts)
-
-
-def unsupported(param: str, advice: str = "") -> InvalidRequest:
-    return InvalidRequest(
-        f"`{param}` is not supported. {advice}".strip(), param, code="unsupported_parameter"
-    )
+    is_one_prompt = isinstance(prompts, str) or isinstance(prompts[0], int)
+    return [prompts] if is_one_prompt else list(prompts)
 
 
 class StreamOptions(Schema):
@@ -77,7 +70,7 @@ class StreamOptions(Schema):
 class NamedSchema(Schema):
     name: str | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = Field(None, description="The schema is enforced either way.")
+    strict: bool | None = Field(None, description="With false, keywords that cannot be enforced are dropped.")
 
 
 class ResponseFormat(Schema):
@@ -131,11 +124,12 @@ class GenerationRequest(Schema):
     )
 
     def job_fields(self, **options: int | None) -> dict[str, Any]:
-        """The shared fields of a `Job`, given the options that the two dialects spell differently."""
+        """The shared fields of a `Job`, given the options that dialects spell differently."""
         self._refuse_unsupported()
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
             "model": self.model,
-            "stop": [self.stop] if isinstance(self.stop, str) else self.stop or (),
+            "stop": stop or (),
             "include_stop": bool(self.include_stop_str_in_output),
             "skip_special_tokens": self.skip_special_tokens,
             "output_format": self._output_format(),
@@ -150,7 +144,7 @@ class GenerationRequest(Schema):
                 frequency_penalty=self.frequency_penalty,
                 repetition_penalty=self.repetition_penalty,
                 min_tokens=self.min_tokens,
-                logit_bias=_by_token_id((self.logit_bias or {}).items()),
+                logit_bias=_by_token_id(self.logit_bias or {}),
                 stop_token_ids=self.stop_token_ids,
                 ignore_eos=self.ignore_eos,
                 **options,
@@ -168,10 +162,13 @@ class GenerationRequest(Schema):
             # An empty object still turns web search on, and zero still asks for prompt logprobs.
             empty = value is None or value is False or value in ("", [])
             if not empty and value != UNSUPPORTED[name]:
-                raise unsupported(name, "Use `structured_outputs`." if name.startswith("guided_") else "")
+                advice = "Use `structured_outputs`." if name.startswith("guided_") else ""
+                raise unsupported(name, advice)
 
     def _output_format(self) -> OutputFormat | None:
-        formats = _structured_outputs(self.structured_outputs) if self.structured_outputs else []
+        formats = []
+        if self.structured_outputs:
+            formats += _structured_outputs(self.structured_outputs)
         if self.response_format and self.response_format.type != "text":
             formats.append(_response_format(self.response_format))
         if len(formats) > 1:
@@ -182,9 +179,9 @@ class GenerationRequest(Schema):
         return formats[0] if formats else None
 
 
-def _by_token_id(biases: Iterable[tuple[str, float]]) -> dict[int, float]:
+def _by_token_id(biases: Mapping[str, float]) -> dict[int, float]:
     try:
-        return {int(token): bias for token, bias in biases}
+        return {int(token): bias for token, bias in biases.items()}
     except ValueError:
         raise InvalidRequest("The keys of `logit_bias` must be token ids.", "logit_bias") from None
 
@@ -193,12 +190,9 @@ def _response_format(wanted: ResponseFormat) -> OutputFormat:
     if wanted.schema_ is not None and wanted.json_schema is None:
         return OutputFormat("json_schema", wanted.schema_)
     if wanted.type == "json_object":
-        return OutputFormat("json_schema", {"type": "object"})
+        return OutputFormat("json_schema", ANY_OBJECT)
     if wanted.json_schema is None:
-        param = "response_format.json_schema"
-        raise InvalidRequest(
-            f"Missing required parameter `{param}`.", param, code="missing_required_parameter"
-        )
+        raise missing("response_format.json_schema")
     schema = wanted.json_schema.schema_
     if schema is None:
         schema = ANY_OBJECT
@@ -213,7 +207,7 @@ def _structured_outputs(wanted: StructuredOutputs) -> list[OutputFormat]:
     if wanted.json_ is not None:
         formats.append(OutputFormat("json_schema", _schema_of(wanted.json_), param))
     if wanted.json_object:
-        formats.append(OutputFormat("json_schema", {"type": "object"}, param))
+        formats.append(OutputFormat("json_schema", ANY_OBJECT, param))
     if wanted.regex is not None:
         formats.append(OutputFormat("regex", wanted.regex, param))
     if wanted.choice is not None:
@@ -226,10 +220,11 @@ def _structured_outputs(wanted: StructuredOutputs) -> list[OutputFormat]:
 
 
 def _schema_of(value: dict[str, Any] | str) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
     try:
-        schema = orjson.loads(value) if isinstance(value, str) else value
-        orjson.dumps(schema)  # refuses nesting that the body's own limit did not see inside a string
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        schema = parse_json(value)
+    except ValueError:
         schema = None
     if not isinstance(schema, dict):
         raise InvalidRequest("`structured_outputs.json` must be a JSON schema.", "structured_outputs.json")

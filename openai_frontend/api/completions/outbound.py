@@ -4,60 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
+
+from orjson import dumps
 
 from engine.protocol import TokenLogprobs
 from openai_frontend.api.common.output import ChunkWriter, envelope, finite, token_text, usage_body
 from openai_frontend.api.completions.schema import CompletionRequest
-from openai_frontend.generation.events import Answer, Finish, ScoredToken, Text, Update
+from openai_frontend.generation.events import Answer, Finish, ScoredToken, Update
 from openai_frontend.generation.generation import Generation
 
-Position = tuple[int, TokenLogprobs | None, int]  # a token, its logprobs, and where its text starts
+
+class Position(NamedTuple):
+    """One entry of a choice's `logprobs`."""
+
+    token: int
+    score: TokenLogprobs | None  # None for the prompt's first token, which nothing predicts
+    offset: int  # where its text starts, counted from the start of the prompt
 
 
 class ChoiceBuilder:
     """Builds one choice, in one piece or in several. The first piece echoes the prompt, if asked to."""
 
     def __init__(self, generation: Generation, body: CompletionRequest, source: int, index: int) -> None:
-        plan = generation.plan
+        """`source` is the choice's index in the generation, and `index` its index in the reply."""
         self._index = index
-        self._tokenizer = plan.model.tokenizer
+        self._tokenizer = generation.tokenizer
         self._scored = body.logprobs is not None
         self._echo = bool(body.echo)
-        self._prompt = prompt = plan.prompts[source // plan.job.n]
-        self._prompt_text = prompt.text or ""
-        if prompt.text is None and (self._echo or self._scored):
-            self._prompt_text = self._tokenizer.decode(prompt.ids)
+        self._prompt = generation.prompt_of(source)
+        self._prompt_text = self._prompt.text or ""
+        if self._prompt.text is None and (self._echo or self._scored):
+            self._prompt_text = self._tokenizer.decode(self._prompt.ids)
 
-    def piece(
-        self,
-        text: str,
-        tokens: Sequence[ScoredToken],
-        prompt_logprobs: list[TokenLogprobs] | None,
-        finish: Finish | None,
-    ) -> dict[str, Any]:
-        logprobs = None
+    def piece(self, text: str, output: Answer | Update) -> dict[str, Any]:
+        piece = {"index": self._index, "text": text, "logprobs": None, "finish_reason": None}
         if self._scored:
-            positions = self._prompt_positions(prompt_logprobs or []) if self._echo else []
-            # Evaluation tools drop the last entry as the generated one, so an ending token needs its entry.
-            ending = [finish.ending_token] if finish and finish.ending_token else []
-            positions += [(t.id, t.logprobs, len(self._prompt_text) + t.offset) for t in [*tokens, *ending]]
-            logprobs = self._logprobs(positions)
+            piece["logprobs"] = self._logprobs(self._positions(output))
+        if output.finish:
+            piece["finish_reason"] = output.finish.reason
         if self._echo:
-            text, self._echo = self._prompt_text + text, False
-        return {
-            "index": self._index,
-            "text": text,
-            "logprobs": logprobs,
-            "finish_reason": finish and finish.reason,
-        }
+            piece["text"] = self._prompt_text + text
+            self._echo = False
+        return piece
+
+    def _positions(self, output: Answer | Update) -> list[Position]:
+        positions = []
+        if self._echo:
+            positions = self._prompt_positions(output.prompt_logprobs or [])
+        # Evaluation tools drop the last entry as the generated one, so an EOS token needs its entry.
+        for token in _with_eos(output.logprobs, output.finish):
+            positions.append(Position(token.id, token.logprobs, len(self._prompt_text) + token.offset))
+        return positions
 
     def _prompt_positions(self, scores: list[TokenLogprobs]) -> list[Position]:
-        positions: list[Position] = []
+        positions = []
         detokenizer = self._tokenizer.detokenizer()
         offset = 0
         for token, score in zip(self._prompt.ids, [None, *scores], strict=True):
-            positions.append((token, score, offset))
+            positions.append(Position(token, score, offset))
             text = detokenizer.feed([token])
             # A token that the tokenizer added, such as BOS, takes no room in the client's text.
             if token not in self._tokenizer.special_ids or self._prompt_text.startswith(text, offset):
@@ -65,11 +70,20 @@ class ChoiceBuilder:
         return positions
 
     def _logprobs(self, positions: list[Position]) -> dict[str, Any]:
+        token_logprobs: list[float | None] = []
+        top_logprobs: list[dict[str, float] | None] = []
+        for token, score, _ in positions:
+            if score is None:
+                token_logprobs.append(None)
+                top_logprobs.append(None)
+            else:
+                token_logprobs.append(finite(score.logprob))
+                top_logprobs.append(self._alternatives(token, score))
         return {
-            "tokens": [self._spell(token) for token, _, _ in positions],
-            "token_logprobs": [score and finite(score.logprob) for _, score, _ in positions],
-            "top_logprobs": [score and self._alternatives(token, score) for token, score, _ in positions],
-            "text_offset": [offset for _, _, offset in positions],
+            "tokens": [self._spell(position.token) for position in positions],
+            "token_logprobs": token_logprobs,
+            "top_logprobs": top_logprobs,
+            "text_offset": [position.offset for position in positions],
         }
 
     def _alternatives(self, token: int, score: TokenLogprobs) -> dict[str, float]:
@@ -83,51 +97,55 @@ class ChoiceBuilder:
         return token_text(self._tokenizer.token_bytes(token))
 
 
-def text_completion(generation: Generation, answers: list[Answer], body: CompletionRequest) -> dict[str, Any]:
+def _with_eos(tokens: Sequence[ScoredToken], finish: Finish | None) -> Sequence[ScoredToken]:
+    if finish and finish.ending_token:
+        return [*tokens, finish.ending_token]
+    return tokens
+
+
+def text_completion(generation: Generation, answers: list[Answer], body: CompletionRequest) -> bytes:
     choices = []
-    for index, source in enumerate(_best(answers, generation.plan.job.n, body.n or 1)):
+    for index, source in enumerate(_best(answers, generation.choices_per_prompt, body.n or 1)):
         answer = answers[source]
-        builder = ChoiceBuilder(generation, body, source, index)
-        choices.append(builder.piece(answer.text, answer.logprobs, answer.prompt_logprobs, answer.finish))
-    return {
-        **envelope("cmpl", "text_completion", body.model),
-        "choices": choices,
-        "usage": usage_body(generation.usage),
-    }
+        choices.append(ChoiceBuilder(generation, body, source, index).piece(answer.text, answer))
+    completion = envelope("cmpl", "text_completion", body.model)
+    completion["choices"] = choices
+    completion["usage"] = usage_body(generation.usage)
+    return dumps(completion)
 
 
 def _best(answers: list[Answer], candidates: int, n: int) -> Sequence[int]:
-    """Of each prompt's candidates, the `n` with the highest logprob per token."""
+    """The indexes of the `n` answers with the highest logprob per token, among each prompt's candidates."""
     if candidates == n:
         return range(len(answers))
 
     def likelihood(source: int) -> float:
-        answer = answers[source]
-        tokens = [*answer.logprobs, answer.finish.ending_token]
-        return fmean([token.logprobs.logprob for token in tokens if token] or [0.0])
+        tokens = _with_eos(answers[source].logprobs, answers[source].finish)
+        if not tokens:
+            return 0.0
+        return fmean(token.logprobs.logprob for token in tokens)
 
-    groups = (range(first, first + candidates) for first in range(0, len(answers), candidates))
-    return [source for group in groups for source in sorted(group, key=likelihood, reverse=True)[:n]]
+    best = []
+    for first in range(0, len(answers), candidates):
+        ranked = sorted(range(first, first + candidates), key=likelihood, reverse=True)
+        best += ranked[:n]
+    return best
 
 
 class CompletionWriter(ChunkWriter):
     def __init__(self, generation: Generation, body: CompletionRequest) -> None:
         super().__init__(generation, envelope("cmpl", "text_completion", body.model), body.stream_options)
-        choices = range(len(generation.plan.requests))
-        self._builders = {index: ChoiceBuilder(generation, body, index, index) for index in choices}
+        choices = range(generation.choice_count)
+        self._unfinished = {index: ChoiceBuilder(generation, body, index, index) for index in choices}
 
     def write(self, update: Update) -> bytes:
-        text = "".join([event.text for event in update.events if isinstance(event, Text)])
-        piece = self._builders[update.choice].piece(
-            text, update.logprobs, update.prompt_logprobs, update.finish
-        )
+        piece = self._unfinished[update.choice].piece(update.text, update)
         if update.finish:
-            del self._builders[update.choice]
-        elif not piece["text"] and not update.logprobs and not update.prompt_logprobs:
+            del self._unfinished[update.choice]
+        elif not (piece["text"] or update.logprobs or update.prompt_logprobs):
             return b""
         return self.chunk(piece)
 
     def heartbeat(self) -> bytes:
-        return self.chunk(
-            {"index": next(iter(self._builders)), "text": "", "logprobs": None, "finish_reason": None}
-        )
+        index = next(iter(self._unfinished))
+        return self.chunk({"index": index, "text": "", "logprobs": None, "finish_reason": None})

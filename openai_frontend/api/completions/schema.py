@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from openai_frontend.api.common.schema import CompletionUsage, Count, GenerationRequest, Prompts
-from openai_frontend.api.http.body import WHOLE
+from openai_frontend.api.common.schema import CompletionUsage, GenerationRequest, Prompts
+from openai_frontend.api.common.validation import WHOLE, Count
 
 
 class CompletionRequest(GenerationRequest):

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from openai_frontend.api.common.schema import Positive, Prompts
-from openai_frontend.api.http.body import Integer, Items, Schema
+from openai_frontend.api.common.schema import Prompts
+from openai_frontend.api.common.validation import Integer, Items, Positive, Schema
 
 TRUNCATE = Field(None, description="Cut each input to this many tokens, or with -1 to the context length.")
 

@@ -1,4 +1,4 @@
-"""Replies that are sent whole."""
+"""Tying a dialect to an HTTP connection: its work ends if the client leaves, and its reply is sent."""
 
 from __future__ import annotations
 
@@ -6,26 +6,47 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import orjson
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
-from openai_frontend.api.services import services_of
-from openai_frontend.generation.events import Answer
-from openai_frontend.generation.generation import Generation
+from openai_frontend.api.common.replies import Body, Dialect, Reply, to_json
+from openai_frontend.api.http.context import exchange_of, services_of
+from openai_frontend.api.http.interrupt import Interruptible
+from openai_frontend.api.http.streaming import EventStreamResponse
 
 T = TypeVar("T")
-
-SCORE_COST = 4  # characters to tokenize that cost as much as writing one logprob
 
 
 class JsonReply(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+        return to_json(content)
+
+
+async def answer(request: Request, dialect: Dialect[Body], body: Body) -> Response:
+    work = dialect(services_of(request), exchange_of(request), body)
+    return await while_connected(request, _respond(request, work))
+
+
+async def _respond(request: Request, work: Awaitable[Reply]) -> Response:
+    reply = await work
+    if isinstance(reply, bytes):
+        return Response(reply, media_type="application/json")
+    await reply.begin()  # The status line has not been sent, so an early failure is an ordinary error.
+    return EventStreamResponse(request, reply)
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """The result of work that is cancelled if the client leaves first. The body must have been read."""
+    with Interruptible() as working:
+        watcher = on_disconnect(request, lambda: working.interrupt(ClientDisconnect()))
+        try:
+            return await work
+        finally:
+            watcher.cancel()
 
 
 def on_disconnect(request: Request, leave: Callable[[], object]) -> asyncio.Task[None]:
-    """Call `leave` if the client goes away. The body must have been read; cancel the task when done."""
+    """Call `leave` if the client goes away. The body must have been read. Cancel the task when done."""
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -33,35 +54,3 @@ def on_disconnect(request: Request, leave: Callable[[], object]) -> asyncio.Task
         leave()
 
     return asyncio.create_task(watch())
-
-
-async def while_connected(request: Request, work: Awaitable[T]) -> T:
-    """The result of work that is cancelled if the client leaves first."""
-    task = asyncio.ensure_future(work)
-    watcher = on_disconnect(request, task.cancel)
-    try:
-        return await task
-    except asyncio.CancelledError:
-        if watcher.done():
-            raise ClientDisconnect from None
-        raise
-    finally:
-        watcher.cancel()
-
-
-async def collect(request: Request, generation: Generation) -> list[Answer]:
-    """Every choice of a generation, which is aborted if the client leaves first."""
-    watcher = on_disconnect(request, lambda: generation.fail(ClientDisconnect()))
-    try:
-        return await generation.collect()
-    finally:
-        watcher.cancel()
-
-
-async def whole_reply(request: Request, answers: list[Answer], build: Callable[[], Any]) -> JsonReply:
-    """The reply that `build` makes of these answers; off the loop, if they hold many logprobs."""
-    size = 0
-    for answer in answers:
-        for scores in ([token.logprobs for token in answer.logprobs], answer.prompt_logprobs):
-            size += SCORE_COST * len(scores) * (1 + len(scores[0].top)) if scores else 0
-    return await services_of(request).pipeline.workers.run(size, lambda: JsonReply(build()))

@@ -1,6 +1,7 @@
-"""Routes that FastAPI documents as usual, but whose bodies we read ourselves.
+"""Routers that say what they need of a caller, and routes whose bodies we read ourselves.
 
-FastAPI's own way has no limits on size or depth, parses on the event loop, and answers 422.
+FastAPI documents these routes as usual. Its own way to read a body has no limits on size or depth, parses
+on the event loop, and answers 422.
 """
 
 from __future__ import annotations
@@ -13,15 +14,15 @@ from fastapi.routing import APIRoute
 from starlette.requests import Request
 from starlette.responses import Response
 
+from openai_frontend.api.common.errors import ERROR_RESPONSES
 from openai_frontend.api.http.body import parse_body
-from openai_frontend.api.http.errors import ERROR_RESPONSES
-from openai_frontend.api.http.replies import JsonReply
+from openai_frontend.operations.access import Access
 
 
 class JsonRoute(APIRoute):
-    """An endpoint that takes a `body` is called with that, `request`, and its path parameters as strings.
+    """An endpoint that takes a `body` is called with that and `request`, and returns a response.
 
-    It returns a response, or plain JSON data. Any other endpoint is served in FastAPI's usual way.
+    Any other endpoint is served in FastAPI's usual way.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -31,20 +32,22 @@ class JsonRoute(APIRoute):
             return super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            result = await endpoint(
-                body=await parse_body(request, schema), request=request, **request.path_params
-            )
-            return result if isinstance(result, Response) else JsonReply(result)
+            response: Response = await endpoint(body=await parse_body(request, schema), request=request)
+            return response
 
         return handle
 
 
-def json_router(tag: str, **options: Any) -> APIRouter:
-    return APIRouter(route_class=JsonRoute, tags=[tag], **{"responses": ERROR_RESPONSES, **options})
+class Router(APIRouter):
+    """Routes that all need the same of their caller. The gateway checks it before a route runs."""
+
+    def __init__(self, tag: str, access: Access, **options: Any) -> None:
+        options.setdefault("responses", ERROR_RESPONSES)
+        super().__init__(route_class=JsonRoute, tags=[tag], **options)
+        self.access = access
 
 
 def or_event_stream(description: str) -> dict[int | str, dict[str, Any]]:
     """Documents the streamed form of a route's reply."""
-    return {
-        200: {"content": {"text/event-stream": {"schema": {"type": "string", "description": description}}}}
-    }
+    schema = {"type": "string", "description": description}
+    return {200: {"content": {"text/event-stream": {"schema": schema}}}}

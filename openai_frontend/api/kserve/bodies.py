@@ -10,14 +10,15 @@ import orjson
 from pydantic import ConfigDict, Field
 
 from engine.remote_triton.tensors import to_bytes, to_json
-from openai_frontend.api.http.body import Items, Schema, parse_json, validate
+from openai_frontend.api.common.json_body import parse_json
+from openai_frontend.api.common.validation import Items, Schema, validate
 from openai_frontend.api.kserve.types import (
     MAX_ID_LENGTH,
     MAX_NAMES,
     VERSION,
     Inference,
-    Input,
-    Output,
+    InputTensor,
+    OutputTensor,
     check_tensor_parameters,
     refusal,
 )
@@ -95,10 +96,10 @@ def read_inference(
         check_tensor_parameters(tensor.name, tensor.parameters or {})
     outputs = [tensor.name for tensor in body.outputs or ()]
     inputs = _inputs(body.inputs, payload.binary)
-    return body, Inference(model, version, inputs, outputs, body.parameters or {}, payload.size)
+    return body, Inference(model, version, inputs, outputs, body.parameters or {})
 
 
-def _inputs(tensors: Sequence[InputBody], binary: memoryview) -> list[Input]:
+def _inputs(tensors: Sequence[InputBody], binary: memoryview) -> list[InputTensor]:
     inputs, last_binary = [], None
     for tensor in tensors:
         size, data = (tensor.parameters or {}).get("binary_data_size"), tensor.data
@@ -112,7 +113,7 @@ def _inputs(tensors: Sequence[InputBody], binary: memoryview) -> list[Input]:
             raise refusal(tensor.name, f"has a `binary_data_size` of {size!r:.40}, but {left}")
         else:
             data, binary, last_binary = binary[:size], binary[size:], tensor.name
-        inputs.append(Input(tensor.name, str(tensor.datatype), tensor.shape, data))
+        inputs.append(InputTensor(tensor.name, str(tensor.datatype), tensor.shape, data))
     if binary and last_binary:
         raise refusal(last_binary, f"is followed by {len(binary)} bytes that belong to no input")
     if binary:
@@ -125,7 +126,7 @@ def heading(model: str, request_id: str | None) -> dict[str, Any]:
     return {"model_name": model, "model_version": VERSION} | ({"id": request_id} if request_id else {})
 
 
-def write_outputs(model: str, body: InferBody, outputs: Sequence[Output]) -> tuple[bytes, int | None]:
+def write_outputs(model: str, body: InferBody, outputs: Sequence[OutputTensor]) -> tuple[bytes, int | None]:
     """The response's body, and the length of its JSON if raw tensors follow that."""
     by_default = (body.parameters or {}).get("binary_data_output")
     choices = {tensor.name: tensor.parameters or {} for tensor in body.outputs or ()}
@@ -143,6 +144,6 @@ def write_outputs(model: str, body: InferBody, outputs: Sequence[Output]) -> tup
     return b"".join([head, *raw]), len(head) if raw else None
 
 
-def flat_outputs(start: Mapping[str, Any], outputs: Sequence[Output]) -> dict[str, Any]:
+def flat_outputs(start: Mapping[str, Any], outputs: Sequence[OutputTensor]) -> dict[str, Any]:
     """A response of the generate extension, where a tensor of one element is that element."""
     return {**start, **{o.name: o.array.item() if o.array.size == 1 else o.array.tolist() for o in outputs}}

@@ -7,11 +7,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from openai_frontend import version
-from openai_frontend.api.common.schema import unsupported
 from openai_frontend.api.kserve.signatures import signature_of
 from openai_frontend.api.kserve.types import VERSION
 from openai_frontend.api.services import Services
-from openai_frontend.errors import ApiError, InvalidRequest, ModelNotFound, NotFound, Unavailable
+from openai_frontend.errors import (
+    ApiError,
+    InvalidRequest,
+    ModelNotFound,
+    NotFound,
+    Unavailable,
+    shutting_down,
+    unsupported,
+)
 from openai_frontend.models.registry import Name, names_of
 from openai_frontend.models.served import ServedModel
 from openai_frontend.operations.exchange import Exchange
@@ -45,10 +52,10 @@ def find_model(services: Services, exchange: Exchange, name: str, wanted_version
 
 
 def check_model_ready(services: Services, exchange: Exchange, name: str, wanted_version: str) -> None:
-    exchange.routine = True  # Clients poll it.
+    exchange.unrecorded = True  # Clients poll it.
     model = find_model(services, exchange, name, wanted_version)
     if services.pipeline.draining:
-        raise Unavailable("The server is shutting down.")
+        raise shutting_down()
     if not model.report().alive:
         raise Unavailable(f"The engine of `{name}` is down.")
 

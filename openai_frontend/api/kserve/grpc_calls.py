@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import grpc
 
-from openai_frontend.api.http.body import PARSING_COST
 from openai_frontend.api.kserve.grpc_parsing import parse
 from openai_frontend.api.services import Services
-from openai_frontend.errors import ApiError, as_api_error
+from openai_frontend.errors import ApiError
 from openai_frontend.operations.exchange import Exchange
 
 SERVICE = "inference.GRPCInferenceService"
-MAX_DETAIL_BYTES = (
-    2000  # Details travel escaped in a header, and clients drop a call whose headers are large.
-)
+# Details travel escaped in a header, and clients drop a call whose headers are large.
+MAX_DETAIL_BYTES = 2000
 CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -32,7 +28,7 @@ CODES = {
 }
 
 
-class Call:
+class GrpcCall:
     """One gRPC call. It carries one request, or on a stream many, each with an exchange of its own."""
 
     def __init__(self, services: Services, method: str, context: Any) -> None:
@@ -42,32 +38,23 @@ class Call:
         metadata = context.invocation_metadata() or ()
         self._headers = {name: value for name, value in metadata if isinstance(value, str)}
 
-    @contextmanager
-    def exchange(self) -> Iterator[Exchange]:
+    def exchange(self) -> AbstractContextManager[Exchange]:
         """A failure in the block ends the block, and is left in the exchange's `error`."""
-        operations = self.services.operations
-        exchange = operations.begin("POST", self._path, self._headers)
-        try:
-            yield exchange
-            exchange.status = 200
-        except asyncio.CancelledError:
-            exchange.cancelled = True
-            raise
-        except Exception as failure:
-            exchange.error = as_api_error(failure)
-            exchange.status = exchange.error.status
-        finally:
-            operations.end(exchange)
+        return self.services.operations.lifetime(Exchange.begin("POST", self._path, self._headers))
 
-    async def parse(self, kind: str, raw: bytes) -> Any:
+    async def parse(self, kind: str, raw: bytes, exchange: Exchange) -> Any:
+        exchange.input_bytes += len(raw)
         work = partial(parse, kind, raw, self.services.settings.max_json_values)
-        return await self.services.pipeline.workers.run(len(raw) // PARSING_COST, work)
+        return await self.services.workers.parse(len(raw), work)
 
     async def finish(self, exchange: Exchange) -> None:
         """Give the call the headers that HTTP would have, as trailers, and the exchange's error if any."""
         error = exchange.error
-        headers = self.services.operations.response_headers(exchange) | (error.headers if error else {})
-        trailers = tuple((name, value) for name, value in headers.items() if name != "connection")
+        headers = self.services.operations.response_headers(exchange)
+        if error:
+            headers |= error.headers
+        headers.pop("connection", None)  # HTTP/2 forbids it.
+        trailers = tuple(headers.items())
         if error:
             details = error.message.encode()[:MAX_DETAIL_BYTES].decode(errors="ignore")
             await self.context.abort(_code(error), details, trailers)

@@ -13,8 +13,8 @@ from openai_frontend.api.kserve.types import (
     MAX_NAMES,
     VERSION,
     Inference,
-    Input,
-    Output,
+    InputTensor,
+    OutputTensor,
     check_tensor_parameters,
     refusal,
 )
@@ -31,7 +31,7 @@ CONTENTS = {
 }
 
 
-def read_inference(message: Any, size: int) -> Inference:
+def read_inference(message: Any) -> Inference:
     check_limit(len(message.id), MAX_ID_LENGTH, "id", "characters")
     for field in ("inputs", "outputs", "parameters"):
         check_limit(len(getattr(message, field)), MAX_NAMES, field, "entries")
@@ -45,21 +45,21 @@ def read_inference(message: Any, size: int) -> Inference:
         if raw and (position >= len(raw) or tensor.contents.ListFields()):
             raise refusal(tensor.name, "must be in `raw_input_contents`, and only there, if any input is")
         data = raw[position] if raw else _values(tensor)
-        inputs.append(Input(tensor.name, tensor.datatype, tensor.shape[: MAX_RANK + 1], data))
+        inputs.append(InputTensor(tensor.name, tensor.datatype, tensor.shape[: MAX_RANK + 1], data))
     parameters = {
         name: getattr(value, choice)
         for name, value in message.parameters.items()
         if (choice := value.WhichOneof("parameter_choice"))
     }
     outputs = [tensor.name for tensor in message.outputs]
-    return Inference(message.model_name, message.model_version, inputs, outputs, parameters, size)
+    return Inference(message.model_name, message.model_version, inputs, outputs, parameters)
 
 
 def _values(tensor: Any) -> list[Any]:
     return list(getattr(tensor.contents, CONTENTS[tensor.datatype])) if tensor.datatype in CONTENTS else []
 
 
-def write_outputs(response: Any, model: str, request_id: str, outputs: Sequence[Output]) -> None:
+def write_outputs(response: Any, model: str, request_id: str, outputs: Sequence[OutputTensor]) -> None:
     """Fill in a ModelInferResponse."""
     response.model_name, response.model_version, response.id = model, VERSION, request_id
     for output in outputs:
@@ -68,7 +68,7 @@ def write_outputs(response: Any, model: str, request_id: str, outputs: Sequence[
 
 
 def stream_response(
-    model: str, request_id: str, outputs: Sequence[Output], final: bool, error: str = ""
+    model: str, request_id: str, outputs: Sequence[OutputTensor], final: bool, error: str = ""
 ) -> bytes:
     message = service_pb2.ModelStreamInferResponse(error_message=error)
     write_outputs(message.infer_response, model, request_id, outputs)

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2
 
 from openai_frontend.api.http.body import BODY_TIMEOUT
 from openai_frontend.api.kserve import catalog
-from openai_frontend.api.kserve.grpc_calls import SERVICE, Call
+from openai_frontend.api.kserve.grpc_calls import SERVICE, GrpcCall
 from openai_frontend.api.kserve.grpc_messages import read_inference, write_outputs
 from openai_frontend.api.kserve.grpc_stream import InferenceStream
 from openai_frontend.api.kserve.inference import infer
@@ -32,7 +32,7 @@ NOT_SERVED: tuple[Access, None] = ("other", None)
 class InferenceService:
     def __init__(self, services: Services) -> None:
         self._services = services
-        # Each needs of its caller what the HTTP route for the same thing does.
+        # Each method needs the same access as the HTTP route that does the same job.
         self._methods: dict[str, tuple[Access, Method]] = {
             "ServerLive": ("health", self._server_live),
             "ServerReady": ("health", self._server_ready),
@@ -55,21 +55,22 @@ class InferenceService:
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     async def _serve(self, method: Any, _: object, context: Any) -> bytes:
-        call = Call(self._services, method.name, context)
+        call = GrpcCall(self._services, method.name, context)
         access, answer = self._methods.get(method.name, NOT_SERVED)
         with call.exchange() as exchange:
             self._services.operations.authenticate(exchange, access)
             if answer is None:
                 raise catalog.missing_extension(method.name)
             message = None
-            if access != "health":  # Anybody may ask that, and the question has no fields, so it is not read.
-                message = await call.parse(method.input_type.name, await _read_one(context))
+            # A health check needs no key, and its message has no fields, so the message is never read.
+            if access != "health":
+                message = await call.parse(method.input_type.name, await _read_one(context), exchange)
             response: bytes = (await answer(message, exchange)).SerializeToString()
         await call.finish(exchange)  # which raises if the request failed
         return response
 
     async def _serve_stream(self, _: object, context: Any) -> None:
-        await InferenceStream(Call(self._services, "ModelStreamInfer", context)).serve()
+        await InferenceStream(GrpcCall(self._services, "ModelStreamInfer", context)).serve()
 
     async def _server_live(self, message: None, exchange: Exchange) -> Any:
         return service_pb2.ServerLiveResponse(live=self._services.alive)
@@ -96,7 +97,7 @@ class InferenceService:
         return service_pb2.ModelConfigResponse(config=config)
 
     async def _infer(self, message: Any, exchange: Exchange) -> Any:
-        request = read_inference(message, message.ByteSize())
+        request = read_inference(message)
         response = service_pb2.ModelInferResponse()
         write_outputs(response, request.model, message.id, await infer(self._services, exchange, request))
         return response

@@ -7,28 +7,28 @@ from collections.abc import Sequence
 
 import grpc
 
-from openai_frontend.api.kserve.grpc_calls import Call
+from openai_frontend.api.kserve.grpc_calls import GrpcCall
 from openai_frontend.api.kserve.grpc_messages import read_inference, stream_response
 from openai_frontend.api.kserve.inference import infer
-from openai_frontend.api.kserve.types import MAX_ID_LENGTH, Output
+from openai_frontend.api.kserve.types import MAX_ID_LENGTH, OutputTensor
 
 MAX_RUNNING = 256  # requests of one stream; the next is not read until one has ended
 
 
 class InferenceStream:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: GrpcCall) -> None:
         self._call = call
         self._writing = asyncio.Lock()  # gRPC allows one write at a time
         self._running: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
         """Until the client has sent its last request and had every answer. Cancelling aborts them all."""
-        call, running = self._call, self._running
+        call = self._call
+        running = self._running
         with call.exchange() as opening:
             call.services.operations.authenticate(opening, "inference")
-            opening.routine = (
-                True  # What counts is each request, and an idle stream must not hold up a drain.
-            )
+            # Each request on the stream has an exchange of its own, so an idle stream holds up no drain.
+            opening.unrecorded = True
         await call.finish(opening)
         try:
             while (raw := await call.context.read()) is not grpc.aio.EOF:
@@ -44,17 +44,19 @@ class InferenceStream:
                 task.cancel()
 
     async def _answer(self, raw: bytes) -> None:
-        call, services = self._call, self._call.services
+        call = self._call
+        services = call.services
         model = request_id = ""
 
-        async def send(outputs: Sequence[Output], final: bool = False, error: str = "") -> None:
+        async def send(outputs: Sequence[OutputTensor], final: bool = False, error: str = "") -> None:
             await self._write(stream_response(model, request_id, outputs, final, error))
 
         with call.exchange() as exchange:
             services.operations.authenticate(exchange, "inference")
-            message = await call.parse("ModelInferRequest", raw)
-            model, request_id = message.model_name[:MAX_ID_LENGTH], message.id[:MAX_ID_LENGTH]
-            request = read_inference(message, len(raw))
+            message = await call.parse("ModelInferRequest", raw, exchange)
+            model = message.model_name[:MAX_ID_LENGTH]
+            request_id = message.id[:MAX_ID_LENGTH]
+            request = read_inference(message)
             outputs = await infer(services, exchange, request, send)
             if request.parameters.get("triton_enable_empty_final_response"):
                 await send(outputs)

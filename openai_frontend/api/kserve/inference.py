@@ -10,14 +10,12 @@ from typing import Any
 import numpy as np
 
 from engine.remote_triton.tensors import TensorError
-from openai_frontend.api.common.schema import unsupported
-from openai_frontend.api.http.body import PARSING_COST
 from openai_frontend.api.kserve.catalog import find_model
-from openai_frontend.api.kserve.options import TextOptions, text_request
+from openai_frontend.api.kserve.options import GenerateOptions, text_request
 from openai_frontend.api.kserve.signatures import TEXT, check_outputs, read_inputs, signature_of
-from openai_frontend.api.kserve.types import Inference, Output
+from openai_frontend.api.kserve.types import Inference, OutputTensor
 from openai_frontend.api.services import Services
-from openai_frontend.errors import InvalidRequest, ModelNotFound
+from openai_frontend.errors import InvalidRequest, ModelNotFound, unsupported
 from openai_frontend.generation.embedding import EncodeJob, encode
 from openai_frontend.generation.events import Finish, Text, Update
 from openai_frontend.generation.generation import Generation
@@ -28,49 +26,54 @@ from openai_frontend.operations.exchange import Exchange
 HINTS = frozenset({"priority", "timeout", "binary_data_output", "triton_enable_empty_final_response"})
 NO_REASON = "None"  # what Triton's Python backends send in place of a reason
 
-Send = Callable[[list[Output]], Awaitable[None]]
+Send = Callable[[list[OutputTensor]], Awaitable[None]]
 
 
 class TextReply:
     """A running generation as output tensors, which hold one element for each choice."""
 
-    def __init__(self, generation: Generation, options: TextOptions, outputs: Sequence[str]) -> None:
+    def __init__(self, generation: Generation, options: GenerateOptions, outputs: Sequence[str]) -> None:
         self.generation = generation
-        # None if the client did not say.
-        self.streams = options.streaming if options.stream is None else options.stream
-        self._cumulative = bool(options.streaming)  # as in the one backend that has this name for it
-        self._outputs = outputs or [
-            name for name in TEXT.outputs if name == "text_output" or getattr(options, f"return_{name}")
-        ]
-        choices = generation.plan.job.n
-        self._texts = ["" if options.exclude_input_in_output else options.text_input] * choices
+        self.streams = options.stream  # None if the client did not say
+        if self.streams is None:
+            self.streams = options.streaming
+        # `streaming` is the LLM API backend's name, and that backend repeats all the text in each response.
+        self._cumulative = bool(options.streaming)
+        self._outputs = list(outputs)
+        if not outputs:
+            for name in TEXT.outputs:
+                if name == "text_output" or getattr(options, f"return_{name}"):
+                    self._outputs.append(name)
+        choices = generation.choices_per_prompt
+        echo = "" if options.exclude_input_in_output else options.text_input
+        self._texts = [echo] * choices
         self._finishes: list[Finish | None] = [None] * choices
-        self._counted = 0
+        self._counted = 0  # output tokens that earlier responses have reported
 
     def add(self, update: Update) -> bool:
         """Whether the update is worth a response."""
-        text = "".join(event.text for event in update.events if isinstance(event, Text))
+        text = update.text
         self._texts[update.choice] += text
         self._finishes[update.choice] = update.finish
         return bool(text or update.finish)
 
-    def take(self) -> list[Output]:
+    def take(self) -> list[OutputTensor]:
         """The outputs for what has been added since the last call."""
         outputs = []
         for name in self._outputs:
             datatype = TEXT.outputs[name].datatype
             array = np.array(self._values(name), object if datatype == "BYTES" else np.uint32)
-            outputs.append(Output(name, datatype, array))
+            outputs.append(OutputTensor(name, datatype, array))
         if not self._cumulative:
             self._texts = [""] * len(self._texts)
         return outputs
 
-    async def whole(self) -> list[Output]:
+    async def whole(self) -> list[OutputTensor]:
         for choice, answer in enumerate(await self.generation.collect()):
             self.add(Update(choice, [Text(answer.text)], finish=answer.finish))
         return self.take()
 
-    async def stream(self, send: Send, interval: int) -> list[Output]:
+    async def stream(self, send: Send, interval: int) -> list[OutputTensor]:
         """Send every response but the last, and give that."""
         generation = self.generation
         generation.interval = interval
@@ -92,14 +95,17 @@ class TextReply:
         usage = self.generation.usage
         if name == "num_input_tokens":
             return [usage.prompt_tokens]
-        new = usage.completion_tokens - self._counted
-        self._counted += 0 if self._cumulative else new
+        if self._cumulative:
+            return [usage.completion_tokens]
+        # A text-level engine's running count can fall, when two pieces of text join into one token.
+        new = max(0, usage.completion_tokens - self._counted)
+        self._counted += new
         return [new]
 
 
 async def infer(
     services: Services, exchange: Exchange, request: Inference, send: Send | None = None
-) -> list[Output]:
+) -> list[OutputTensor]:
     """The outputs of the last response. Earlier ones go to `send`; without it there is only one.
 
     Cancelling this aborts the work.
@@ -109,14 +115,14 @@ async def infer(
     signature = signature_of(model)
     check_outputs(signature, request.outputs)
     with blaming_tensors():
-        values = await services.pipeline.workers.run(
-            request.size // PARSING_COST, partial(read_inputs, signature, request.inputs, settings)
+        values = await services.workers.parse(
+            exchange.input_bytes, partial(read_inputs, signature, request.inputs, settings)
         )
     if not isinstance(model, GeneratingModel):
         return await _encode(services, exchange, request, model, values)
     reply = await start_text(services, exchange, request, values.items())
     if send and reply.streams:
-        return await reply.stream(send, min(settings.stream_interval, settings.max_backlog_tokens))
+        return await reply.stream(send, settings.stream_interval)
     return await reply.whole()
 
 
@@ -128,8 +134,8 @@ async def start_text(
     if not isinstance(model, GeneratingModel):
         raise InvalidRequest(f"The model `{request.model}` does not generate text. Use `infer`.", "model")
     given = [*values, *_options(request.parameters)]
-    text = await services.pipeline.workers.run(
-        request.size // PARSING_COST, partial(text_request, request.model, model, given, services.settings)
+    text = await services.workers.parse(
+        exchange.input_bytes, partial(text_request, request.model, model, given, services.settings)
     )
     if text.options.lora_name:
         text.job.model = _adapter_name(services, exchange, model, text.options.lora_name)
@@ -158,9 +164,9 @@ def _adapter_name(services: Services, exchange: Exchange, model: ServedModel, ad
 
 async def _encode(
     services: Services, exchange: Exchange, request: Inference, model: ServedModel, values: Mapping[str, Any]
-) -> list[Output]:
-    if options := _options(request.parameters):
-        raise unsupported(options[0][0][:100], "This model takes its options as inputs.")
+) -> list[OutputTensor]:
+    for name, _ in _options(request.parameters):
+        raise unsupported(name[:100], "This model takes its options as inputs.")
     embeds = model.task == "embed"
     param = "text_input" if embeds else "documents"
     job = EncodeJob(
@@ -173,4 +179,6 @@ async def _encode(
         param=param,
     )
     rows = await encode(services.pipeline, job, exchange)
-    return [Output("embedding", "FP32", rows) if embeds else Output("scores", "FP32", rows[:, 0])]
+    if embeds:
+        return [OutputTensor("embedding", "FP32", rows)]
+    return [OutputTensor("scores", "FP32", rows[:, 0])]

@@ -13,9 +13,10 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import Field
 
-from openai_frontend.api.common.schema import Count, GenerationRequest, unsupported
-from openai_frontend.api.http.body import WHOLE, parse_json, validate
-from openai_frontend.errors import InvalidRequest
+from openai_frontend.api.common.json_body import parse_json
+from openai_frontend.api.common.schema import GenerationRequest
+from openai_frontend.api.common.validation import WHOLE, Count, validate
+from openai_frontend.errors import InvalidRequest, unsupported
 from openai_frontend.generation.job import Job
 from openai_frontend.models.served import GeneratingModel
 from openai_frontend.settings.server import LimitSettings
@@ -54,7 +55,7 @@ TEXTUAL = frozenset(
 GUIDES = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
 
 
-class TextOptions(GenerationRequest):
+class GenerateOptions(GenerationRequest):
     text_input: str
     max_tokens: Count | None = None
     streaming: bool | None = None
@@ -70,13 +71,13 @@ class TextOptions(GenerationRequest):
     return_num_output_tokens: bool = False
 
 
-KNOWN = frozenset(TextOptions.model_fields) - {"model", "stream_options"}
+KNOWN = frozenset(GenerateOptions.model_fields) - {"model", "stream_options"}
 
 
 @dataclass(frozen=True, slots=True)
 class TextRequest:
     job: Job
-    options: TextOptions
+    options: GenerateOptions
 
 
 def text_request(
@@ -85,12 +86,12 @@ def text_request(
     """Blocks for as long as the options are large."""
     values, spellings = _gather(given, limits)
     try:
-        options = validate(TextOptions, values | {"model": name}, limits)
+        options = validate(GenerateOptions, values | {"model": name}, limits)
         if guide := _guide(options):
             if options.structured_outputs:
                 raise InvalidRequest("Give only one of `guided_decoding_guide` and `structured_outputs`.")
             spellings["structured_outputs"] = "guided_decoding_guide"
-            options = validate(TextOptions, values | {"model": name, "structured_outputs": guide}, limits)
+            options = validate(GenerateOptions, values | {"model": name, "structured_outputs": guide}, limits)
         fields = options.job_fields(max_tokens=options.max_tokens)
     except InvalidRequest as error:
         for option, spelling in spellings.items():
@@ -151,7 +152,7 @@ def _unpacked(given: Iterable[tuple[str, Any]], limits: LimitSettings) -> Iterat
         yield from ((key, item) for key, item in inner.items() if item is not None)
 
 
-def _guide(options: TextOptions) -> dict[str, Any] | None:
+def _guide(options: GenerateOptions) -> dict[str, Any] | None:
     """TensorRT-LLM's pair of constraint inputs, in the form of `structured_outputs`."""
     kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
     if kind == "json":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.remote_triton.tensors import element_count, from_bytes, from_json
-from openai_frontend.api.kserve.types import Input, refusal
+from openai_frontend.api.kserve.types import InputTensor, refusal
 from openai_frontend.generation.limits import check_limit
 from openai_frontend.models.served import EncodingModel, ServedModel
 from openai_frontend.settings.server import LimitSettings
@@ -117,7 +117,7 @@ def check_outputs(signature: Signature, names: Sequence[str]) -> None:
             raise refusal(name, "is asked for twice")
 
 
-def read_inputs(signature: Signature, inputs: Sequence[Input], limits: LimitSettings) -> dict[str, Any]:
+def read_inputs(signature: Signature, inputs: Sequence[InputTensor], limits: LimitSettings) -> dict[str, Any]:
     """Each input as a Python value, or as a list of them."""
     values: dict[str, Any] = {}
     required = [name for name, spec in signature.inputs.items() if spec.required]
@@ -134,7 +134,7 @@ def read_inputs(signature: Signature, inputs: Sequence[Input], limits: LimitSett
     return values
 
 
-def _read(tensor: Input, spec: InputSpec, limits: LimitSettings) -> Any:
+def _read(tensor: InputTensor, spec: InputSpec, limits: LimitSettings) -> Any:
     name, shape, data = tensor.name, tensor.shape, tensor.data
     if tensor.datatype != spec.datatype:
         raise refusal(name, f"must be {spec.datatype}, not {tensor.datatype[:40]!r}")

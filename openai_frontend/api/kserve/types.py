@@ -16,7 +16,7 @@ MAX_ID_LENGTH = 1024  # every response repeats the id
 
 
 @dataclass(frozen=True, slots=True)
-class Input:
+class InputTensor:
     """A tensor as it arrived: nothing in it has been checked or decoded."""
 
     name: str
@@ -26,7 +26,7 @@ class Input:
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class OutputTensor:
     name: str
     datatype: str
     array: NDArray[Any]
@@ -36,10 +36,9 @@ class Output:
 class Inference:
     model: str
     version: str  # empty for any
-    inputs: Sequence[Input]
+    inputs: Sequence[InputTensor]
     outputs: Sequence[str]  # empty for the model's usual ones
     parameters: Mapping[str, Any]
-    size: int  # of the request, in bytes
 
 
 def refusal(name: str, problem: str) -> InvalidRequest:

@@ -36,7 +36,8 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
-    kind = TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    other_kind = "invalid_request_error" if error.status < 500 else "api_error"
+    kind = TYPES.get(error.status, other_kind)
     message = error.message
     if isinstance(error, ContextLengthExceeded):
         # Agents match this wording to know when to compact. A prompt must leave room for one token.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
 
-from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.common.parts import placeholder
 from openai_frontend.api.messages.schema import (
     CountTokensRequest,
     InputBlock,
@@ -17,7 +17,7 @@ from openai_frontend.api.messages.schema import (
     ResultBlock,
 )
 from openai_frontend.api.messages.signature import omitted_reasoning
-from openai_frontend.errors import InvalidRequest
+from openai_frontend.errors import InvalidRequest, missing, unsupported
 from openai_frontend.generation.job import Job, Options, OutputFormat, ToolChoice
 from openai_frontend.models.conversation import Conversation, Message, Role, ToolCall
 from tool_parsers.tools import Tool
@@ -26,7 +26,7 @@ from tool_parsers.tools import Tool
 BUDGET_FLOORS = (("high", 16_384), ("medium", 4_096), ("low", 0))
 
 T = TypeVar("T")
-Blocks = Iterator[tuple[str, InputBlock]]  # each with its place in the request
+Blocks = list[tuple[str, InputBlock]]  # each with the name of its place in the request, for errors
 
 
 def counting_job(body: CountTokensRequest) -> Job:
@@ -34,7 +34,8 @@ def counting_job(body: CountTokensRequest) -> Job:
 
 
 def job_of(body: MessagesRequest) -> Job:
-    conversation, output_format = _conversation(body), _output_format(body)
+    conversation = _conversation(body)
+    output_format = _output_format(body)
     if output_format and conversation.continue_final_message:
         param = output_format.param
         raise InvalidRequest(f"`{param}` cannot be enforced on a prefilled assistant turn.", param)
@@ -52,53 +53,66 @@ def job_of(body: MessagesRequest) -> Job:
 
 
 def _conversation(body: CountTokensRequest) -> Conversation:
-    messages = _turn("system", _blocks(body.system, "system")) if body.system else []
-    # Neighbours of one role are one turn.
+    messages = []
+    if body.system:
+        messages += _turn("system", _blocks(body.system, "system"))
+    # Neighbouring messages of one role are one turn.
     for role, run in groupby(enumerate(body.messages), lambda pair: pair[1].role):
-        blocks = (block for at, each in run for block in _blocks(each.content, f"messages[{at}].content"))
-        messages += [_assistant_turn(blocks)] if role == "assistant" else _turn(role, blocks)
+        blocks: Blocks = []
+        for index, message in run:
+            blocks += _blocks(message.content, f"messages[{index}].content")
+        if role == "assistant":
+            messages.append(_assistant_turn(blocks))
+        else:
+            messages += _turn(role, blocks)
     if messages[-1] == Message("assistant"):
         messages.pop()  # An empty prefill asks for an ordinary turn.
     prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
-    return Conversation(
-        messages,
-        [_tool(tool, f"tools[{at}]") for at, tool in enumerate(body.tools or ()) if tool.is_custom],
-        continue_final_message=prefilled,
-        reasoning_effort=_effort(body),
-    )
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ()) if tool.is_custom]
+    return Conversation(messages, tools, continue_final_message=prefilled, reasoning_effort=_effort(body))
 
 
 def _blocks(content: str | Sequence[InputBlock], param: str) -> Blocks:
     if isinstance(content, str):
-        yield param, InputBlock(type="text", text=content)
-    else:
-        yield from ((f"{param}[{at}]", block) for at, block in enumerate(content))
+        return [(param, InputBlock(type="text", text=content))]
+    return [(f"{param}[{index}]", block) for index, block in enumerate(content)]
 
 
 def _turn(role: Role, blocks: Blocks) -> list[Message]:
     """Tool results come first, since templates want them straight after their calls."""
-    results, texts = [], []
+    messages = []
+    texts = []
     for param, block in blocks:
         if block.type == "tool_result" and role == "user":
             call_id = _required(block.tool_use_id, f"{param}.tool_use_id")
-            results.append(Message("tool", _result_text(block), tool_call_id=call_id))
+            messages.append(Message("tool", _result_text(block), tool_call_id=call_id))
         else:
             texts.append(_message_text(block, param, role))
-    return [*results, Message(role, "\n".join(texts))] if texts or not results else results
+    if texts or not messages:
+        messages.append(Message(role, "\n".join(texts)))
+    return messages
 
 
 def _assistant_turn(blocks: Blocks) -> Message:
-    texts, thoughts, calls = [], [], []
+    texts = []
+    thoughts = []
+    calls = []
     for param, block in blocks:
         if block.type == "thinking":
             thoughts.append(block.thinking or omitted_reasoning(block.signature or ""))
         elif block.type == "tool_use":
+            call_id = _required(block.id, f"{param}.id")
+            name = _required(block.name, f"{param}.name")
             arguments = "{}" if block.input is None else json.dumps(block.input, ensure_ascii=False)
-            call_id, name = _required(block.id, f"{param}.id"), _required(block.name, f"{param}.name")
             calls.append(ToolCall(call_id, name, arguments))
         elif block.type != "redacted_thinking":
             texts.append(_message_text(block, param, "assistant"))
-    return Message("assistant", "\n".join(texts), "\n".join(filter(None, thoughts)) or None, tuple(calls))
+    return Message("assistant", "\n".join(texts), _lines(*thoughts) or None, tuple(calls))
+
+
+def _lines(*texts: str | None) -> str:
+    """The texts that are not empty, one after another."""
+    return "\n".join(text for text in texts if text)
 
 
 def _message_text(block: InputBlock, param: str, role: Role) -> str:
@@ -116,7 +130,9 @@ def _result_text(block: InputBlock) -> str:
     """Never fails: a client that is refused a tool's result sends it again for ever."""
     text = _joined(block)
     failed = block.is_error or block.status == "failed"
-    return f"Error: {text}" if failed and text[:5].lower() != "error" else text
+    if failed and text[:5].lower() != "error":
+        return f"Error: {text}"
+    return text
 
 
 def _joined(block: ResultBlock) -> str:
@@ -124,11 +140,11 @@ def _joined(block: ResultBlock) -> str:
         return json.dumps(block.content, ensure_ascii=False)
     if not isinstance(block.content, list):
         return block.content or ""
-    texts = [(part, _readable(part)) for part in block.content]
-    return "\n".join(
-        f"[{part.type[:50]} omitted: this model reads only text]" if text is None else text
-        for part, text in texts
-    )
+    texts = []
+    for part in block.content:
+        text = _readable(part)
+        texts.append(placeholder(part.type) if text is None else text)
+    return "\n".join(texts)
 
 
 def _readable(block: ResultBlock) -> str | None:
@@ -139,9 +155,9 @@ def _readable(block: ResultBlock) -> str | None:
     if block.type == "tool_reference":
         return f"The tool {block.tool_name} is available."
     if block.type == "search_result" and isinstance(source, str):
-        return "\n".join(filter(None, [block.title, source, _joined(block)]))
+        return _lines(block.title, source, _joined(block))
     if block.type == "document" and isinstance(source, dict) and source.get("type") == "text":
-        return "\n".join(filter(None, [block.title, str(source.get("data", ""))]))
+        return _lines(block.title, str(source.get("data", "")))
     return None
 
 
@@ -155,7 +171,7 @@ def _tool(tool: MessagesTool, param: str) -> Tool:
     if not tool.input_examples:
         return described
     examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in tool.input_examples]
-    return replace(described, description="\n".join(filter(None, [tool.description, *examples])))
+    return replace(described, description=_lines(tool.description, *examples))
 
 
 def _tool_choice(body: CountTokensRequest) -> ToolChoice:
@@ -163,8 +179,10 @@ def _tool_choice(body: CountTokensRequest) -> ToolChoice:
     if choice is None:
         return ToolChoice()
     parallel = not choice.disable_parallel_tool_use
+    if choice.type == "any":
+        return ToolChoice("required", None, parallel)
     if choice.type != "tool":
-        return ToolChoice("required" if choice.type == "any" else choice.type, None, parallel)
+        return ToolChoice(choice.type, None, parallel)
     name = _required(choice.name, "tool_choice.name")
     if any(tool.name == name and not tool.is_custom for tool in body.tools or ()):
         raise unsupported("tool_choice", f"{name[:100]!r} is one of Anthropic's own tools, which we lack.")
@@ -192,12 +210,12 @@ def _output_format(body: MessagesRequest) -> OutputFormat | None:
         )
     if body.output_format:
         return OutputFormat("json_schema", body.output_format.schema_, "output_format")
-    return OutputFormat("json_schema", wanted.schema_, "output_config.format") if wanted else None
+    if wanted:
+        return OutputFormat("json_schema", wanted.schema_, "output_config.format")
+    return None
 
 
 def _required(value: T | None, param: str) -> T:
     if value is None:
-        raise InvalidRequest(
-            f"Missing required parameter `{param}`.", param, code="missing_required_parameter"
-        )
+        raise missing(param)
     return value

@@ -9,8 +9,9 @@ from typing import Any
 import pydantic_core
 from orjson import Fragment, dumps
 
-from openai_frontend.api.http.streaming import Writer, frame
+from openai_frontend.api.common.event_stream import Writer, frame
 from openai_frontend.api.messages.errors import error_body
+from openai_frontend.api.messages.schema import MessagesRequest
 from openai_frontend.api.messages.signature import sign
 from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import (
@@ -27,6 +28,7 @@ from openai_frontend.generation.events import (
     Usage,
 )
 from openai_frontend.generation.generation import Generation
+from openai_frontend.models.json_text import repair_json
 
 # A delta's frame, on either side of its text.
 DELTA_HEAD = b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{%s:'
@@ -38,17 +40,17 @@ DELTA_FIELDS: dict[type, bytes] = {
 }
 
 
-def message_body(generation: Generation, answer: Answer, omit_thinking: bool) -> dict[str, Any]:
+def message_body(generation: Generation, answer: Answer, body: MessagesRequest) -> dict[str, Any]:
     return {
         **_envelope(generation),
-        "content": [_block(part, omit_thinking) for part in answer.parts],
-        **_ending(generation, answer.finish),
+        "content": [_block(part, body.omits_thinking) for part in answer.parts],
+        **_ending(generation, answer.finish, body.max_tokens),
         "usage": _usage(generation.usage),
     }
 
 
 def _envelope(generation: Generation) -> dict[str, Any]:
-    model = generation.plan.job.model
+    model = generation.model_name
     return {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
 
 
@@ -57,31 +59,34 @@ def _block(part: Text | Reasoning | Call, omit_thinking: bool) -> dict[str, Any]
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": _input(part.arguments)}
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
-    shown, omitted = ("", part.text) if omit_thinking else (part.text, "")
-    return {"type": "thinking", "thinking": shown, "signature": sign(omitted)}
+    if omit_thinking:
+        return {"type": "thinking", "thinking": "", "signature": sign(part.text)}
+    return {"type": "thinking", "thinking": part.text, "signature": sign("")}
 
 
 def _input(arguments: str) -> Fragment:
     """Always an object, read as leniently as the SDKs read the same arguments from a stream."""
     try:
-        value = pydantic_core.from_json(arguments, allow_partial=True)
-        # Written by pydantic too, because a model can write integers that orjson cannot.
+        value = repair_json(arguments, keep_cut_value=False)
+        # Written by pydantic, because a model can write integers that orjson cannot.
         return Fragment(pydantic_core.to_json(value, inf_nan_mode="null"))
     except ValueError:
         return Fragment(b"{}")
 
 
-def _ending(generation: Generation, finish: Finish) -> dict[str, str | None]:
-    if finish.reason == "tool_calls":
+def _ending(generation: Generation, finish: Finish, max_tokens: int) -> dict[str, str | None]:
+    if finish.reason == "stop" and finish.stop is not None:
+        return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop}
+    usage = generation.usage
+    if finish.reason == "stop":
+        reason = "end_turn"
+    elif finish.reason == "tool_calls":
         reason = "tool_use"
-    elif finish.reason == "stop":
-        reason = "end_turn" if finish.stop is None else "stop_sequence"
+    elif usage.total_tokens >= generation.context_length and usage.completion_tokens < max_tokens:
+        reason = "model_context_window_exceeded"
     else:
-        usage, plan = generation.usage, generation.plan
-        full = usage.total_tokens >= plan.model.context_length
-        early = usage.completion_tokens < (plan.job.options.max_tokens or 0)
-        reason = "model_context_window_exceeded" if full and early else "max_tokens"
-    return {"stop_reason": reason, "stop_sequence": finish.stop if reason == "stop_sequence" else None}
+        reason = "max_tokens"
+    return {"stop_reason": reason, "stop_sequence": None}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
@@ -100,14 +105,15 @@ def _event(kind: str, **fields: Any) -> bytes:
 
 
 class MessageWriter(Writer):
-    def __init__(self, generation: Generation, omit_thinking: bool) -> None:
+    def __init__(self, generation: Generation, body: MessagesRequest) -> None:
         self._generation = generation
-        self._omit_thinking = omit_thinking
+        self._omit_thinking = body.omits_thinking
+        self._max_tokens = body.max_tokens
         self._index = -1  # of the last block that was opened
         self._open: type | None = None  # the kind of event that the open block holds
         self._sending: type | None = None  # the same, unless that block's text is omitted
-        self._head = b""
-        self._omitted: list[str] = []
+        self._head = b""  # of a delta of the open block
+        self._omitted: list[str] = []  # reasoning that goes into the block's signature
 
     def start(self) -> bytes:
         usage = _usage(replace(self._generation.usage, completion_tokens=0, reasoning_tokens=0))
@@ -120,11 +126,11 @@ class MessageWriter(Writer):
             if type(event) is self._sending:
                 frames += self._head + dumps(event.text) + DELTA_TAIL  # type: ignore[union-attr]
             else:
-                frames += self._write_slowly(event)
+                frames += self._write_other(event)
         if update.finish:
-            generation = self._generation
-            ending, usage = _ending(generation, update.finish), _usage(generation.usage)
-            frames += self._close_block() + _event("message_delta", delta=ending, usage=usage)
+            ending = _ending(self._generation, update.finish, self._max_tokens)
+            frames += self._close_block()
+            frames += _event("message_delta", delta=ending, usage=_usage(self._generation.usage))
         return frames
 
     async def end(self) -> bytes:
@@ -136,7 +142,7 @@ class MessageWriter(Writer):
     def error(self, error: ApiError) -> bytes:
         return frame(error_body(error), "error")
 
-    def _write_slowly(self, event: Event) -> bytes:
+    def _write_other(self, event: Event) -> bytes:
         """An event that opens or closes a block, or whose text is omitted."""
         if isinstance(event, CallStart):
             block: dict[str, Any] = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
@@ -158,12 +164,15 @@ class MessageWriter(Writer):
         frames = self._close_block()
         self._index += 1
         self._open = kind
-        self._sending = None if kind is Reasoning and self._omit_thinking else kind
+        is_omitted = kind is Reasoning and self._omit_thinking
+        self._sending = None if is_omitted else kind
         self._head = DELTA_HEAD % (self._index, DELTA_FIELDS[kind])
         return frames + _event("content_block_start", index=self._index, content_block=block)
 
     def _close_block(self) -> bytes:
-        kind, self._open, self._sending = self._open, None, None
+        kind = self._open
+        self._open = None
+        self._sending = None
         if kind is None:
             return b""
         frames = b""

@@ -6,8 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
-from openai_frontend.api.common.schema import Count
-from openai_frontend.api.http.body import Items, Schema
+from openai_frontend.api.common.validation import Count, Items, Schema
 
 
 class ResultBlock(Schema):

@@ -19,6 +19,8 @@ def omitted_reasoning(signature: str) -> str:
     """Empty for a signature that another server made."""
     try:
         data = b64decode(signature, validate=True)
-        return data[len(MARK) :].decode() if data.startswith(MARK) else ""
+        if not data.startswith(MARK):
+            return ""
+        return data.removeprefix(MARK).decode()
     except ValueError:
         return ""

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import orjson
-
 from openai_frontend.api.responses.free_text import FreeTextReader
 from openai_frontend.api.responses.items import Item, output_text
+from openai_frontend.models.json_text import parse_json
 
 Events = list[tuple[str, dict[str, Any]]]  # each one's type without "response.", and its own fields
 
@@ -21,17 +20,19 @@ class Draft:
         self.id = item_id
         self.pieces: list[str] = []
         self.logprobs: list[dict[str, Any]] = []
-        self.reader: FreeTextReader | None = None  # stands between the model's text and the item's
+        self.reader: FreeTextReader | None = None  # for a custom tool: takes its input out of the arguments
         self._fields = fields
 
     def item(self, status: str) -> Item:
-        content = self._content("".join(self.pieces), status != "in_progress")
+        content = self._content("".join(self.pieces), whole=status != "in_progress")
         return {"id": self.id, "type": self.type, "status": status, **self._fields, **content}
 
     def opening(self) -> Events:
+        """The events that follow `output_item.added`."""
         return []
 
     def closing(self, item: Item) -> Events:
+        """The events that come before `output_item.done`."""
         return []
 
     def _content(self, text: str, whole: bool) -> dict[str, Any]:
@@ -111,9 +112,8 @@ class SearchCallDraft(Draft):
 
     def _content(self, text: str, whole: bool) -> dict[str, Any]:
         try:
-            arguments = orjson.loads(text)
-            orjson.dumps([[[[arguments]]]])  # The parser nests deeper than the encoder does.
-        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            arguments = parse_json(text)
+        except ValueError:
             arguments = {}
         return {"arguments": arguments}
 

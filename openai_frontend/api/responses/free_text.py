@@ -25,10 +25,10 @@ class FreeTextReader:
     """Fed, then finished. Arguments of any other shape are held to the end, and read then."""
 
     def __init__(self) -> None:
-        self._held: list[str] = []
-        self._head = ""
-        self._inside = False
-        self._ended = False
+        self._held: list[str] = []  # all the text before the string opens; after that, an unfinished escape
+        self._head = ""  # the first LONGEST_OPENING characters
+        self._inside = False  # The string has opened.
+        self._ended = False  # The string has closed.
 
     def feed(self, text: str) -> str:
         if self._ended:
@@ -39,7 +39,8 @@ class FreeTextReader:
             opening = OPENING.match(self._head)
             if not opening:
                 return ""
-            self._inside, text = True, "".join(self._held)[opening.end() :]
+            self._inside = True
+            text = "".join(self._held)[opening.end() :]
         elif self._held:
             text = self._held[0] + text
         self._held = []
@@ -55,15 +56,24 @@ class FreeTextReader:
             return arguments
         if not isinstance(fields, dict):
             return arguments
-        value = fields.get("input", next(iter(fields.values()), "") if len(fields) <= 1 else None)
-        return _writable(value) if isinstance(value, str) else arguments
+        # A model may leave out the one argument, or give it another name.
+        if not fields:
+            return ""
+        value = fields.get("input")
+        if len(fields) == 1:
+            [value] = fields.values()
+        if not isinstance(value, str):
+            return arguments
+        return _writable(value)
 
     def _decode(self, text: str) -> str:
-        pieces, position = [], 0
+        pieces = []
+        position = 0
         for found in SPECIAL.finditer(text):
             pieces.append(text[position : found.start()])
             if found.lastgroup:
-                self._ended, self._held = found.lastgroup == "end", [found[0]]
+                self._ended = found.lastgroup == "end"
+                self._held = [found[0]]
                 return "".join(pieces)
             pieces.append(_writable(json.loads(f'"{found[0]}"')))
             position = found.end()

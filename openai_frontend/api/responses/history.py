@@ -14,6 +14,8 @@ from openai_frontend.models.conversation import Message, ToolCall
 
 @dataclass(slots=True)
 class _Reply:
+    """An assistant's message while its items are gathered."""
+
     reasoning: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
@@ -31,7 +33,8 @@ def messages_of(items: Sequence[Item]) -> list[Message]:
             case "message":
                 _reply(turns, is_call=False).texts.append(_text(item["content"]))
             case "reasoning":
-                if text := _text(item["content"]) or _text(item["summary"]):
+                text = _text(item["content"]) or _text(item["summary"])
+                if text:
                     _reply(turns, is_call=False).reasoning.append(text)
             case "function_call" | "custom_tool_call" | "tool_search_call":
                 _reply(turns, is_call=True).calls.append(_call(item))
@@ -45,22 +48,30 @@ def messages_of(items: Sequence[Item]) -> list[Message]:
 
 
 def _reply(turns: list[Message | _Reply], *, is_call: bool) -> _Reply:
-    """The reply that an item belongs to. An answer ends one, but nothing parts calls from results."""
-    last = turns[-1] if turns else None
-    if not isinstance(last, _Reply) or (last.texts and not last.calls and not is_call):
-        last = _Reply()
-        turns.append(last)
-    return last
+    """The assistant's message that an item belongs to: the last turn, or else a new one.
+
+    Text or reasoning that follows an answer begins a new message. After a call it does not, because
+    templates want the results straight after the message that holds the calls.
+    """
+    if turns and isinstance(turns[-1], _Reply):
+        last = turns[-1]
+        is_whole_answer = last.texts and not last.calls
+        if is_call or not is_whole_answer:
+            return last
+    reply = _Reply()
+    turns.append(reply)
+    return reply
 
 
 def _text(parts: str | Sequence[dict[str, Any]]) -> str:
-    return parts if isinstance(parts, str) else "\n".join(part["text"] for part in parts)
+    if isinstance(parts, str):
+        return parts
+    return "\n".join(part["text"] for part in parts)
 
 
 def _call(item: Item) -> ToolCall:
+    name = flat_name(item.get("name", SEARCH), item.get("namespace"))
     arguments = {"input": item["input"]} if item["type"] == "custom_tool_call" else item["arguments"]
-    return ToolCall(
-        item["call_id"] or "",
-        flat_name(item.get("name", SEARCH), item.get("namespace")),
-        arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
-    )
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(item["call_id"] or "", name, arguments)

@@ -1,4 +1,4 @@
-"""The ids of a response and its items. An item's holds its response's, so items need no index."""
+"""The ids of a response and its items. An item id contains its response's id, so items need no index."""
 
 from __future__ import annotations
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.common.schema import ANY_OBJECT
 from openai_frontend.api.responses.history import messages_of
 from openai_frontend.api.responses.ids import Ids
 from openai_frontend.api.responses.items import Item, input_items
 from openai_frontend.api.responses.schema import ResponseRequest
-from openai_frontend.api.responses.tools import Toolbox, missing, plain_tools
-from openai_frontend.errors import InvalidRequest
+from openai_frontend.api.responses.tools import Toolbox, plain_tools
+from openai_frontend.errors import InvalidRequest, missing, unsupported
 from openai_frontend.generation.job import Job, OutputFormat
 from openai_frontend.models.conversation import Conversation, Message
 
@@ -32,7 +32,7 @@ REFUSED = {
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A request, understood."""
+    """A request, with its items and tools read, and the job that answers it."""
 
     body: ResponseRequest
     ids: Ids
@@ -54,15 +54,18 @@ def refuse_unsupported(body: ResponseRequest) -> None:
 
 def turn_of(body: ResponseRequest, past: Sequence[Item], referenced: Mapping[str, Item]) -> Turn:
     ids = Ids()
-    own = input_items([] if body.input is None else body.input, referenced, past, ids)
+    own: list[Item] = []
+    if body.input is not None:
+        own = input_items(body.input, referenced, past, ids)
     items = [*past, *own]
-    toolbox = Toolbox(plain_tools(body.tools or ()), (t for item in items for t in item.get("tools", ())))
-    scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
-    fields = body.job_fields(
-        max_tokens=body.max_output_tokens, logprobs=(body.top_logprobs or 0) if scored else None
-    )
-    if answer := _output_format(body):
-        fields["output_format"] = answer
+    loaded_tools = [tool for item in items for tool in item.get("tools", ())]
+    toolbox = Toolbox(plain_tools(body.tools or ()), loaded_tools)
+
+    logprobs = None
+    if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
+        logprobs = body.top_logprobs or 0
+    fields = body.job_fields(max_tokens=body.max_output_tokens, logprobs=logprobs)
+    fields["output_format"] = _output_format(body) or fields["output_format"]
     conversation = Conversation(
         _messages(body, items),
         toolbox.functions,
@@ -70,19 +73,22 @@ def turn_of(body: ResponseRequest, past: Sequence[Item], referenced: Mapping[str
         template_kwargs=body.chat_template_kwargs or {},
     )
     choice = toolbox.choice(body.tool_choice, body.parallel_tool_calls is not False)
-    return Turn(body, ids, own, toolbox, Job(input=conversation, tool_choice=choice, params=PARAMS, **fields))
+    job = Job(input=conversation, tool_choice=choice, params=PARAMS, **fields)
+    return Turn(body, ids, own, toolbox, job)
 
 
 def _messages(body: ResponseRequest, items: Sequence[Item]) -> list[Message]:
     messages = messages_of(items)
     if body.reasoning and body.reasoning.context == "current_turn":
-        asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
-        for message in messages[:asked]:
+        user_turns = [index for index, message in enumerate(messages) if message.role == "user"]
+        for message in messages[: max(user_turns, default=0)]:
             message.reasoning = None
     if body.instructions:
         messages.insert(0, Message("system", body.instructions))
+    if not messages and body.input is None:
+        raise missing("input")
     if not messages:
-        raise missing("input") if body.input is None else InvalidRequest("`input` holds no message.", "input")
+        raise InvalidRequest("`input` holds no message.", "input")
     return messages
 
 
@@ -93,7 +99,7 @@ def _output_format(body: ResponseRequest) -> OutputFormat | None:
     if body.structured_outputs:
         message = "Give only one constraint, in `text.format` or in `structured_outputs`."
         raise InvalidRequest(message, "structured_outputs")
-    schema = {"type": "object"} if wanted.type == "json_object" else wanted.schema_
+    schema = ANY_OBJECT if wanted.type == "json_object" else wanted.schema_
     if schema is None:
         raise missing("text.format.schema")
     return OutputFormat("json_schema", schema, "text.format", relaxed=wanted.strict is False)

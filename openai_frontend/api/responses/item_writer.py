@@ -6,15 +6,13 @@ from typing import Any
 
 from orjson import dumps
 
-from openai_frontend.api.http.streaming import frame
+from openai_frontend.api.common.event_stream import frame
 from openai_frontend.api.responses.drafts import CALL_DRAFTS, Draft, Events, MessageDraft, ReasoningDraft
 from openai_frontend.api.responses.inbound import Turn
 from openai_frontend.api.responses.items import Item
 from openai_frontend.api.responses.logprobs import TokenTrail
 from openai_frontend.generation.events import (
-    Answer,
     Arguments,
-    Call,
     CallEnd,
     CallStart,
     Event,
@@ -22,52 +20,46 @@ from openai_frontend.generation.events import (
     Text,
     Update,
 )
-from openai_frontend.generation.plan import Plan
+from openai_frontend.generation.generation import Generation
 
 
-class Output:
+class ItemWriter:
     """An item stays open until the next begins or the output ends: only then is it known to be whole."""
 
-    def __init__(self, turn: Turn, plan: Plan, *, streamed: bool) -> None:
+    def __init__(self, turn: Turn, generation: Generation) -> None:
         self.items: list[Item] = []
         self.status = "in_progress"
         self._turn = turn
-        self._streamed = streamed
-        self._trail = TokenTrail(plan) if plan.job.options.logprobs is not None else None
-        self._sequence = -1
-        self._draft: Draft | None = None
-        self._feeds: type | None = None  # the kind of event that continues the draft
-        self._template = b""  # the draft's delta event, short of its text and its number
-        self._hot: type | None = None  # `_feeds`, if the template is all that such an event needs
-        self._pieces: list[str] = []
+        self._streamed = bool(turn.body.stream)
+        self._trail: TokenTrail | None = None
+        if generation.sampling.logprobs is not None:
+            self._trail = TokenTrail(generation._plan)
+        self._sequence = -1  # the number of the last event
+        self._draft: Draft | None = None  # the open item
+        self._continued_by: type | None = None  # the kind of event that adds to the open item
+        self._template = b""  # the open item's delta event, short of its text and its number
+        self._plain: type | None = None  # `_continued_by`, if the template is all that such an event needs
+        self._pieces: list[str] = []  # the open item's text
 
     def write(self, update: Update) -> bytes:
         frames = b""
         if self._trail:
             self._trail.extend(update.logprobs)
         for event in update.events:
-            if type(event) is self._hot:
+            if type(event) is self._plain:
                 text = event.text  # type: ignore[union-attr]
                 self._pieces.append(text)
                 self._sequence += 1
                 frames += self._template % (dumps(text), self._sequence)
             else:
-                frames += self._read(event)
+                frames += self._write_other(event)
         if update.finish:
             self.status = "incomplete" if update.finish.reason == "length" else "completed"
-            if self._draft is None and self.status == "completed":  # Agents ask again if they get no item.
+            if self._draft is None and self.status == "completed":
+                # An agent that gets no item at all asks again, so an empty output is an empty message.
                 frames += self._open(MessageDraft, Text)
             frames += self._close(self.status)
         return frames
-
-    def write_whole(self, answer: Answer) -> None:
-        events: list[Event] = []
-        for part in answer.parts:
-            if isinstance(part, Call):
-                events += [CallStart(0, part.name, part.id), Arguments(0, part.arguments)]
-            else:
-                events.append(part)
-        self.write(Update(0, events, answer.logprobs, answer.finish))
 
     def abandon(self) -> None:
         """After a failure. No event says that the open item is done, since a client would run such a call."""
@@ -81,17 +73,20 @@ class Output:
         self._sequence += 1
         return frame({"type": kind, **fields, "sequence_number": self._sequence}, kind)
 
-    def _read(self, event: Event) -> bytes:
+    def _write_other(self, event: Event) -> bytes:
+        """An event that opens an item, or that needs more than the template."""
         if isinstance(event, CallEnd):
             return b""
         if isinstance(event, CallStart):
             target = self._turn.toolbox.target(event.name)
             fields = {"call_id": event.id or "", "name": target.name}
-            fields |= {"namespace": target.namespace} if target.namespace else {}
+            if target.namespace:
+                fields["namespace"] = target.namespace
             return self._open(CALL_DRAFTS[target.call_type], Arguments, **fields)
         frames = b""
-        if type(event) is not self._feeds:
-            frames = self._open(ReasoningDraft if isinstance(event, Reasoning) else MessageDraft, type(event))
+        if type(event) is not self._continued_by:
+            kind = ReasoningDraft if isinstance(event, Reasoning) else MessageDraft
+            frames = self._open(kind, type(event))
         draft = self._draft
         assert draft is not None
         logprobs = []
@@ -99,7 +94,9 @@ class Output:
             logprobs = self._trail.take(event.text)
         elif self._trail:
             self._trail.skip(event.text)
-        text = draft.reader.feed(event.text) if draft.reader else event.text
+        text = event.text
+        if draft.reader:
+            text = draft.reader.feed(text)
         return frames + self._delta(draft, text, logprobs)
 
     def _delta(self, draft: Draft, text: str, logprobs: list[dict[str, Any]]) -> bytes:
@@ -113,23 +110,32 @@ class Output:
         self._sequence += 1
         return self._template % (dumps(text), self._sequence)
 
-    def _open(self, kind: type[Draft], feeds: type, **fields: str) -> bytes:
+    def _open(self, kind: type[Draft], continued_by: type, **fields: str) -> bytes:
         frames = self._close("completed")
-        draft = self._draft = kind(self._turn.ids.item(kind.type), **fields)
-        self._feeds, self._pieces = feeds, draft.pieces
+        draft = kind(self._turn.ids.item(kind.type), **fields)
+        self._draft = draft
+        self._continued_by = continued_by
+        self._pieces = draft.pieces
         if self._streamed and draft.delta_event:
             name = f"response.{draft.delta_event}"
             fixed = frame({"type": name, **self._place(draft), **draft.delta_fields}, name)
             self._template = fixed.removesuffix(b"}\n\n") + b',"delta":%b,"sequence_number":%d}\n\n'
-            self._hot = None if self._trail or draft.reader else feeds
+            if self._trail is None and draft.reader is None:
+                self._plain = continued_by
         added = {"output_index": len(self.items), "item": draft.item("in_progress")}
-        return frames + self.event("response.output_item.added", added) + self._about(draft, draft.opening())
+        frames += self.event("response.output_item.added", added)
+        return frames + self._about(draft, draft.opening())
 
     def _close(self, status: str) -> bytes:
-        draft, self._draft, self._feeds, self._hot = self._draft, None, None, None
+        draft = self._draft
         if draft is None:
             return b""
-        frames = self._delta(draft, draft.reader.finish(), []) if draft.reader else b""
+        self._draft = None
+        self._continued_by = None
+        self._plain = None
+        frames = b""
+        if draft.reader:
+            frames += self._delta(draft, draft.reader.finish(), [])
         item = draft.item(status)
         frames += self._about(draft, draft.closing(item))
         frames += self.event("response.output_item.done", {"output_index": len(self.items), "item": item})

@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from openai_frontend.api.common.schema import unsupported
+from openai_frontend.api.common.parts import TEXT_TYPES, Part, placeholder, text_of
 from openai_frontend.api.responses import schema
 from openai_frontend.api.responses.ids import Ids
 from openai_frontend.api.responses.tools import plain_tools
-from openai_frontend.errors import InvalidRequest
+from openai_frontend.errors import unsupported
 
 Item = dict[str, Any]
-
-TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
 
 
 def input_items(
@@ -30,11 +28,16 @@ def input_items(
     items = []
     for index, entry in enumerate(given):
         if isinstance(entry, schema.OtherItem):
-            if entry.type == "web_search_call":  # from another server; it holds no results
-                continue
+            if entry.type == "web_search_call":
+                continue  # Another server made this item, and it holds no results.
             raise unsupported(f"input[{index}].type", f"This server cannot read `{entry.type[:50]}` items.")
-        item = referenced[entry.id] if isinstance(entry, schema.ItemReference) else _plain(entry, index)
-        item_id = entry.id if entry.id and entry.id not in taken else ids.item(item["type"])
+        if isinstance(entry, schema.ItemReference):  # noqa: SIM108
+            item = referenced[entry.id]
+        else:
+            item = _plain(entry, index)
+        item_id = entry.id
+        if not item_id or item_id in taken:
+            item_id = ids.item(item["type"])
         taken.add(item_id)
         items.append({"status": "completed", **item, "id": item_id})
     return items
@@ -56,10 +59,12 @@ def _plain(entry: schema.InputItem, index: int) -> Item:
         case schema.CallItem():
             field = "arguments" if entry.type == "function_call" else "input"
             item |= {"call_id": entry.call_id, "name": entry.name, field: getattr(entry, field) or ""}
-            item |= {"namespace": entry.namespace} if entry.namespace else {}
-        case schema.ResultItem():
-            output = entry.output if isinstance(entry.output, str) else list(map(_result_part, entry.output))
-            item |= {"call_id": entry.call_id, "output": output}
+            if entry.namespace:
+                item["namespace"] = entry.namespace
+        case schema.ResultItem(output=str()):
+            item |= {"call_id": entry.call_id, "output": entry.output}
+        case schema.ResultItem(output=list(parts)):
+            item |= {"call_id": entry.call_id, "output": [_result_part(part) for part in parts]}
         case schema.SearchCallItem():
             item |= {"call_id": entry.call_id, "execution": entry.execution or "server"}
             item["arguments"] = entry.arguments
@@ -75,23 +80,13 @@ def _input_text(text: str) -> dict[str, Any]:
     return {"type": "input_text", "text": text}
 
 
-def _texts(content: str | Sequence[schema.Part], index: int) -> list[str]:
+def _texts(content: str | Sequence[Part], index: int) -> list[str]:
     if isinstance(content, str):
         return [content]
-    texts = []
-    for number, part in enumerate(content):
-        param = f"input[{index}].content[{number}]"
-        if part.type not in TEXT_PARTS:
-            raise unsupported(param, f"This server takes text only, not `{part.type[:50]}`.")
-        text = part.refusal if part.type == "refusal" else part.text
-        if text is None:
-            raise InvalidRequest(f"`{param}` has no text.", param)
-        texts.append(text)
-    return texts
+    return [text_of(part, f"input[{index}].content[{number}]") for number, part in enumerate(content)]
 
 
-def _result_part(part: schema.Part) -> dict[str, Any]:
-    """Never fails: an agent that is refused a tool's output sends it again for ever."""
-    if part.type in TEXT_PARTS:
+def _result_part(part: Part) -> dict[str, Any]:
+    if part.type in TEXT_TYPES:
         return _input_text(part.text or part.refusal or "")
-    return _input_text(f"[{part.type.removeprefix('input_')[:50]} omitted: this model reads only text]")
+    return _input_text(placeholder(part.type.removeprefix("input_")))

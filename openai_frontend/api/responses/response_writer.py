@@ -5,62 +5,57 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from orjson import dumps
-
-from openai_frontend.api.http.errors import openai_error
-from openai_frontend.api.http.streaming import Writer
+from openai_frontend.api.common.errors import openai_error
+from openai_frontend.api.common.event_stream import Writer
 from openai_frontend.api.responses.inbound import Turn
-from openai_frontend.api.responses.item_writer import Output
+from openai_frontend.api.responses.item_writer import ItemWriter
 from openai_frontend.api.responses.schema import ResponseRequest, ToolSelection
 from openai_frontend.api.responses.stored import StoredResponses
 from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import Update, Usage
 from openai_frontend.generation.generation import Generation
 
-FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # A response's codes are a closed set.
+# A failed response's `error.code` comes from a closed set, in which all else is `server_error`.
+FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponseWriter(Writer):
     def __init__(self, turn: Turn, generation: Generation, stored: StoredResponses | None) -> None:
         """The finished response goes into `stored`, if there is one."""
-        self.output = Output(turn, generation.plan, streamed=bool(turn.body.stream))
+        self._items = ItemWriter(turn, generation)
         self._turn = turn
         self._generation = generation
         self._stored = stored
         self._begun = _begun(turn, generation, stored is not None)
 
     def start(self) -> bytes:
-        return self.output.event("response.created", {"response": self._begun}) + self.heartbeat()
+        return self._items.event("response.created", {"response": self._begun}) + self.heartbeat()
 
     def write(self, update: Update) -> bytes:
-        return self.output.write(update)
+        return self._items.write(update)
 
     def heartbeat(self) -> bytes:
-        return self.output.event("response.in_progress", {"response": self._begun})
+        return self._items.event("response.in_progress", {"response": self._begun})
 
     async def end(self) -> bytes:
-        try:
-            response = await self.finish()
-        except ApiError as error:  # Raising would lose the last update's events, which have their numbers.
-            self._generation.exchange.error = error
-            return self.error(error)
-        return self.output.event(f"response.{response['status']}", {"response": response})
+        response = await self.finish()
+        return self._items.event(f"response.{response['status']}", {"response": response})
 
     def error(self, error: ApiError) -> bytes:
-        self.output.abandon()
+        self._items.abandon()
         failure = {"code": FAILURE_CODES.get(error.status, "server_error"), "message": error.message}
         response = {**self._ended("failed"), "error": failure, "store": False}
         # OpenAI's document has the flat fields, and its SDK raises only on the nested ones.
         flat = {"code": error.code, "message": error.message, "param": error.param}
-        frames = self.output.event("error", flat | openai_error(error))
-        return frames + self.output.event("response.failed", {"response": response})
+        frames = self._items.event("error", flat | openai_error(error))
+        return frames + self._items.event("response.failed", {"response": response})
 
     async def finish(self) -> dict[str, Any]:
-        """The response, stored first: a client that has seen its end can continue it."""
-        response = self._ended(self.output.status)
+        """The whole response. It is stored first, so that a client that has seen its end can continue it."""
+        response = self._ended(self._items.status)
         if self._stored:
             try:
-                await self._stored.save(response, dumps(response), self._turn.items)
+                await self._stored.save(response, self._turn.items)
             except ApiError:
                 if self._turn.body.store:
                     raise
@@ -68,18 +63,21 @@ class ResponseWriter(Writer):
         return response
 
     def _ended(self, status: str) -> dict[str, Any]:
-        return {
-            **self._begun,
-            "status": status,
-            "completed_at": int(time.time()) if status == "completed" else None,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "output": self.output.items,
-            "usage": _usage(self._generation.usage),
-        }
+        response = dict(self._begun)
+        response["status"] = status
+        response["output"] = self._items.items
+        response["usage"] = _usage(self._generation.usage)
+        if status == "completed":
+            response["completed_at"] = int(time.time())
+        elif status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        return response
 
 
 def _begun(turn: Turn, generation: Generation, stored: bool) -> dict[str, Any]:
-    body, sampling = turn.body, generation.plan.requests[0].sampling
+    """The response before it has any output. It repeats the request's settings."""
+    body = turn.body
+    sampling = generation.sampling
     return {
         "id": turn.ids.response,
         "object": "response",
@@ -109,9 +107,11 @@ def _begun(turn: Turn, generation: Generation, stored: bool) -> dict[str, Any]:
 
 
 def _text_format(body: ResponseRequest) -> dict[str, Any]:
-    wanted = body.text.format if body.text else None
-    if wanted is None or wanted.type != "json_schema":
-        return {"type": wanted.type if wanted else "text"}
+    if body.text is None or body.text.format is None:
+        return {"type": "text"}
+    wanted = body.text.format
+    if wanted.type != "json_schema":
+        return {"type": wanted.type}
     return {"name": "response", **wanted.model_dump(by_alias=True, exclude_none=True)}
 
 
@@ -119,8 +119,10 @@ def _tool_choice(body: ResponseRequest) -> str | dict[str, Any]:
     choice = body.tool_choice or "auto"
     if not isinstance(choice, ToolSelection):
         return choice
-    default = {"mode": "auto"} if choice.type == "allowed_tools" else {}
-    return default | choice.model_dump(exclude_none=True)
+    selection = choice.model_dump(exclude_none=True)
+    if choice.type == "allowed_tools":
+        selection.setdefault("mode", "auto")
+    return selection
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
+from openai_frontend.api.common.parts import Part
 from openai_frontend.api.common.schema import GenerationRequest
-from openai_frontend.api.http.body import WHOLE, Items, Schema
+from openai_frontend.api.common.validation import WHOLE, Items, Schema
 
 Name = Annotated[str, Field(min_length=1)]
 Id = Annotated[str, Field(max_length=512)]
@@ -18,10 +19,16 @@ def _by_type(labels: Mapping[str, str], other: str) -> Callable[[Any], str]:
     """Picks a union's branch. Labels are never field names, which an error's path would take for keys."""
 
     def label(value: Any) -> str:
-        kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
-        if kind is None and isinstance(value, dict):
-            kind = "item_reference" if "id" in value and "role" not in value else "message"
-        return labels.get(kind, other) if isinstance(kind, str) else other
+        if isinstance(value, dict):
+            kind = value.get("type")
+            if kind is None:
+                is_reference = "id" in value and "role" not in value
+                kind = "item_reference" if is_reference else "message"
+        else:
+            kind = getattr(value, "type", None)
+        if not isinstance(kind, str):
+            return other
+        return labels.get(kind, other)
 
     return label
 
@@ -95,12 +102,6 @@ class ToolSelection(ChosenTool):
 
     mode: Literal["auto", "required"] | None = None
     tools: Items[ChosenTool] | None = None
-
-
-class Part(Schema):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class MessageItem(Schema):
@@ -191,7 +192,7 @@ class TextFormat(Schema):
     name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = Field(None, description="The schema is enforced either way.")
+    strict: bool | None = Field(None, description="With false, keywords that cannot be enforced are dropped.")
 
 
 class TextOptions(Schema):
@@ -211,7 +212,8 @@ class ResponseRequest(GenerationRequest):
     instructions: str | None = Field(None, description="Not inherited through `previous_response_id`.")
     previous_response_id: Id | None = None
     store: bool | None = Field(None, description="Left out, the response is stored if that is possible.")
-    max_output_tokens: Annotated[int, Field(ge=1, lt=2**63), WHOLE] | None = None  # A response repeats it.
+    # The response repeats this number, and orjson writes no larger one.
+    max_output_tokens: Annotated[int, Field(ge=1, lt=2**63), WHOLE] | None = None
     tools: Items[AnyTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolSelection | None = None
     parallel_tool_calls: bool | None = None

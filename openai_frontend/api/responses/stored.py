@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import orjson
-from starlette.requests import Request
 
-from openai_frontend.api.http.body import PARSING_COST
 from openai_frontend.api.responses.ids import RESPONSE_ID, response_of
 from openai_frontend.api.responses.items import Item, output_text
-from openai_frontend.api.services import exchange_of, services_of
+from openai_frontend.api.services import Services
 from openai_frontend.errors import ApiError, InvalidRequest, NotFound
 from openai_frontend.generation.limits import check_limit
+from openai_frontend.operations.exchange import Exchange
 from openai_frontend.store import BrokenChain, Record, Store
 
 PREVIOUS = "previous_response_id"
@@ -23,23 +22,24 @@ BROKEN = "continues a response that is no longer stored, so its history is not w
 
 
 class StoredResponses:
-    def __init__(self, request: Request) -> None:
-        services = services_of(request)
-        self._store: Store | None = request.app.state.store
-        self._owner = exchange_of(request).caller.id
-        self._workers = services.pipeline.workers
+    def __init__(self, services: Services, exchange: Exchange) -> None:
+        self._store = services.store
+        self._exchange = exchange
+        self._owner = exchange.caller.id
+        self._workers = services.workers
         self._max_bytes = services.settings.max_body_bytes
 
     def will_store(self, wanted: bool | None) -> bool:
+        """Given the request's `store`. Raises if that is true and the store is turned off."""
         if wanted:
             self._store_for("store")
         return wanted is not False and self._store is not None
 
-    async def save(self, response: dict[str, Any], encoded: bytes, inputs: Sequence[Item]) -> None:
-        items = orjson.dumps([*inputs, *map(_without_logprobs, response["output"])])
-        await self._store_for("store").put(
-            Record(response["id"], self._owner, response[PREVIOUS], encoded, items)
-        )
+    async def save(self, response: dict[str, Any], inputs: Sequence[Item]) -> None:
+        outputs = [_without_logprobs(item) for item in response["output"]]
+        items = orjson.dumps([*inputs, *outputs])
+        record = Record(response["id"], self._owner, response[PREVIOUS], orjson.dumps(response), items)
+        await self._store_for("store").put(record)
 
     async def response(self, response_id: str) -> bytes:
         record = await self._record(response_id)
@@ -48,49 +48,59 @@ class StoredResponses:
         return record.response
 
     async def delete(self, response_id: str) -> None:
-        store = self._store if RESPONSE_ID.fullmatch(response_id) else None
-        if not (store and await store.delete(self._owner, response_id)):
+        if self._store is None or not RESPONSE_ID.fullmatch(response_id):
+            raise self._not_found(response_id)
+        if not await self._store.delete(self._owner, response_id):
             raise self._not_found(response_id)
 
     async def inputs(self, response_id: str) -> list[Item]:
         """All that a response was made from, the turns before it included."""
-        outputs = len((await self._parse(await self.response(response_id)))["output"])
+        response = await self._parse(await self.response(response_id))
         turns = await self._history(response_id, NotFound(f"`{response_id}` {BROKEN}"))
         if turns is None:
             raise self._not_found(response_id)
         items = await self._items(turns)
-        return items[: len(items) - outputs]
+        return items[: len(items) - len(response["output"])]
 
     async def past(self, response_id: str) -> list[Item]:
-        """The conversation up to the end of a response. It may come to no more than a body may."""
-        code, name = "previous_response_not_found", response_id[:100]
+        """The conversation up to the end of a response. It is bounded like a request's body."""
+        code = "previous_response_not_found"
+        name = response_id[:100]
         turns = await self._history(response_id, InvalidRequest(f"`{name}` {BROKEN}", PREVIOUS, code=code))
         if turns is None:
             message = f"Previous response with id '{name}' not found. {NOT_THERE}"
             raise InvalidRequest(message, PREVIOUS, code=code)
-        # The context is no bound, since some of an item never reaches the prompt.
-        check_limit(sum(map(len, turns)), self._max_bytes, PREVIOUS, "bytes of earlier turns")
+        # The model's context does not bound this, since parts of an item never reach the prompt.
+        size = sum(map(len, turns))
+        check_limit(size, self._max_bytes, PREVIOUS, "bytes of earlier turns")
+        self._exchange.input_bytes += size
         return await self._items(turns)
 
     async def referenced(self, item_ids: Sequence[str]) -> dict[str, Item]:
-        """The items of `item_reference`s. Written out, they may come to no more than a body may."""
+        """The items that `item_reference`s name. Written out, they are bounded like a request's body."""
         self._store_for("input")
-        uses, found, size = Counter(item_ids), {}, 0
-        for response_id in dict.fromkeys(filter(None, map(response_of, uses))):
-            record = await self._record(response_id)
-            for item in await self._parse(record.items) if record else ():
+        uses = Counter(item_ids)
+        found = {}
+        size = 0
+        for response_id in dict.fromkeys(map(response_of, uses)):
+            record = await self._record(response_id or "")
+            if record is None:
+                continue
+            for item in await self._parse(record.items):
                 if item["id"] in uses and response_of(item["id"]) == response_id:
                     found[item["id"]] = item
                     size += uses[item["id"]] * len(orjson.dumps(item))
             check_limit(size, self._max_bytes, "input", "bytes of referenced items")
+        self._exchange.input_bytes += size
         for item_id in uses:
             if item_id not in found:
                 raise NotFound(f"Item with id '{item_id[:100]}' not found. {NOT_THERE}", "input")
         return found
 
     async def _record(self, response_id: str) -> Record | None:
-        store = self._store if RESPONSE_ID.fullmatch(response_id) else None
-        return await store.get(self._owner, response_id) if store else None
+        if self._store is None or not RESPONSE_ID.fullmatch(response_id):
+            return None
+        return await self._store.get(self._owner, response_id)
 
     async def _history(self, response_id: str, if_broken: ApiError) -> list[bytes] | None:
         store = self._store_for(PREVIOUS)
@@ -100,11 +110,13 @@ class StoredResponses:
             raise if_broken from None
 
     async def _items(self, turns: Sequence[bytes]) -> list[Item]:
-        size = sum(map(len, turns)) // PARSING_COST
-        return await self._workers.run(size, lambda: [item for turn in turns for item in orjson.loads(turn)])
+        def parse() -> list[Item]:
+            return [item for turn in turns for item in orjson.loads(turn)]
+
+        return await self._workers.parse(sum(map(len, turns)), parse)
 
     async def _parse(self, text: bytes) -> Any:
-        return await self._workers.run(len(text) // PARSING_COST, lambda: orjson.loads(text))
+        return await self._workers.parse(len(text), lambda: orjson.loads(text))
 
     def _store_for(self, param: str) -> Store:
         if self._store is None:

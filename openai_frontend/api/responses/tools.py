@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from openai_frontend.api.common.schema import unsupported
 from openai_frontend.api.responses import schema
-from openai_frontend.errors import InvalidRequest
+from openai_frontend.errors import missing, unsupported
 from openai_frontend.generation.job import ToolChoice
 from tool_parsers.tools import Tool
 
@@ -34,7 +33,7 @@ class Target:
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    """Not joined by a dot, which some models' formats read as their own prefix."""
+    """The name that the model sees. It has no dot, which some models' formats read as their own prefix."""
     return f"{namespace}__{name}" if namespace else name
 
 
@@ -56,14 +55,17 @@ def plain_tools(tools: Iterable[schema.AnyTool]) -> list[PlainTool]:
 def functions_of(tools: Iterable[PlainTool]) -> Iterator[tuple[Tool, Target]]:
     for tool in tools:
         if tool["type"] == "namespace":
-            for index, member in enumerate(tool["tools"]):
-                yield _function(member, tool["name"], "" if index else tool["description"])
+            preface = tool["description"]
+            for member in tool["tools"]:
+                yield _function(member, tool["name"], preface)
+                preface = ""  # The namespace is described once, in its first tool.
         else:
             yield _function(tool, None, "")
 
 
 def _function(tool: PlainTool, namespace: str | None, preface: str) -> tuple[Tool, Target]:
-    name, form = tool.get("name", SEARCH), tool.get("format", {})
+    name = tool.get("name", SEARCH)
+    form = tool.get("format", {})
     paragraphs = [preface, tool.get("description")]
     if form.get("type") == "grammar":
         paragraphs.append(f"The input must match this {form['syntax']} grammar:\n{form['definition']}")
@@ -78,14 +80,18 @@ def _function(tool: PlainTool, namespace: str | None, preface: str) -> tuple[Too
 
 class Toolbox:
     def __init__(self, offered: list[PlainTool], loaded: Iterable[PlainTool]) -> None:
-        """`loaded` came in items, where a tool may come twice: the last wins, unless it is offered too."""
+        """`offered` are the request's tools. `loaded` came in items, such as the results of a tool search.
+
+        Of tools with one name, an offered one wins, and then the last that was loaded.
+        """
         self.offered = offered
         pairs = list(functions_of(offered))
-        names = {function.name for function, _ in pairs}
-        pairs += {f.name: (f, target) for f, target in functions_of(loaded) if f.name not in names}.values()
+        offered_names = {function.name for function, _ in pairs}
+        latest = {function.name: (function, target) for function, target in functions_of(loaded)}
+        pairs += [pair for name, pair in latest.items() if name not in offered_names]
         self.functions = [function for function, _ in pairs]
         self._targets = {function.name: target for function, target in pairs}
-        # Instructions and `tool_choice` may say `name` or `namespace.name`. That will do if it is unique.
+        # Models and clients may write `name` or `namespace.name`. These are the flat names each can mean.
         self._meanings: dict[str, list[str]] = {}
         for flat, target in self._targets.items():
             if target.namespace:
@@ -115,13 +121,13 @@ class Toolbox:
                 raise missing("tool_choice.name")
             elif tool.type in CALL_TYPES:
                 names.append(self._known_name(flat_name(tool.name or "", tool.namespace)))
-        spaces = {tool.name for tool in chosen if tool.type == "namespace" and tool.name}
-        return (*names, *(name for name, target in self._targets.items() if target.namespace in spaces))
+        namespaces = {tool.name for tool in chosen if tool.type == "namespace" and tool.name}
+        names += [name for name, target in self._targets.items() if target.namespace in namespaces]
+        return tuple(names)
 
     def _known_name(self, name: str) -> str:
+        """The flat name of the one tool that `name` can mean, or else `name` itself."""
         meanings = self._meanings.get(name, [])
-        return meanings[0] if len(meanings) == 1 and name not in self._targets else name
-
-
-def missing(param: str) -> InvalidRequest:
-    return InvalidRequest(f"Missing required parameter `{param}`.", param, code="missing_required_parameter")
+        if name not in self._targets and len(meanings) == 1:
+            return meanings[0]
+        return name

@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
-from openai_frontend.api.http import body, streaming
+from openai_frontend.api.common import event_stream
+from openai_frontend.api.http import body
 from tests.support.server import NAME, replay, sse_data, wait_until
 
 ENDLESS = ["--max-model-len", "1000000"]
@@ -86,7 +87,7 @@ def test_more_choices_than_the_engine_has_places_take_turns(narrow):
 
 
 def test_a_long_wait_is_kept_alive_with_empty_chunks(narrow, monkeypatch):
-    monkeypatch.setattr(streaming, "HEADER_HOLD", 0.05)
+    monkeypatch.setattr(event_stream, "FIRST_STEP_TIMEOUT", 0.05)
     request = {
         "model": NAME,
         "messages": [{"role": "user", "content": "hi"}],

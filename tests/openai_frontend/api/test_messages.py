@@ -9,7 +9,7 @@ import anthropic
 import pydantic
 import pytest
 
-from openai_frontend.api.messages import error_body
+from openai_frontend.api.messages.errors import error_body
 from openai_frontend.errors import Forbidden, RateLimited, TimedOut, TooLarge, Unavailable
 from tests.support.models import hf_tokenizer
 from tests.support.recorded import recorded_requests

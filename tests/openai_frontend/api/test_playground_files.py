@@ -5,7 +5,7 @@ import re
 import httpx
 import pytest
 
-from openai_frontend.api.playground import FOLDER
+from openai_frontend.api.playground.routes import FOLDER
 from tests.support.server import replay
 
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from openai_frontend.api.common.json_body import parse_json
 from openai_frontend.api.http import body
-from openai_frontend.api.http.body import parse_json
 from openai_frontend.errors import InvalidRequest
 from openai_frontend.settings.server import LimitSettings
 from tests.support.server import NAME, replay, wait_until

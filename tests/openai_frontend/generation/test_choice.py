@@ -38,7 +38,7 @@ def run(plan, ids, sizes, reason):
         position += size
         scores = [TokenLogprobs(-token / 100) for token in group] if scored else None
         updates.append(choice.read(Step(group, reason if position >= len(ids) else None, scores)))
-        if choice.finish:
+        if updates[-1].finish:
             break
     answer = answer_of(updates)
     answer.parts = [replace(part, id="") if isinstance(part, Call) else part for part in answer.parts]

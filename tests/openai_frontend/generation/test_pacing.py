@@ -15,7 +15,7 @@ def spacings(monkeypatch, generations, loads):
         pacer.join()
     for load in [0, *loads]:
         now, cpu = now + pacing.WINDOW, cpu + load * pacing.WINDOW
-        pacer.look(now)
+        pacer.measure(now)
         seen.append(pacer.spacing)
     return pacer, seen[1:]
 
@@ -33,7 +33,7 @@ def test_the_spacing_grows_to_its_bound_and_goes_when_the_load_does(monkeypatch)
 async def test_a_held_reader_is_woken_and_a_crowd_that_leaves_ends_the_spacing(monkeypatch):
     pacer, _ = spacings(monkeypatch, pacing.CROWD, [1.0])
     woken = asyncio.Event()
-    pacer.hold(woken.set)
+    pacer.schedule(woken.set, pacing.monotonic())
     await woken.wait()
     pacer.leave()
     assert pacer.spacing == 0
@@ -43,7 +43,7 @@ def test_a_spaced_stream_has_the_same_text_in_fewer_events(monkeypatch):
     with replay() as server:
         plain = server.chat(max_tokens=300).json()
         monkeypatch.setattr(pacing, "CROWD", 0)
-        monkeypatch.setattr(pacing.Pacer, "look", lambda pacer, now: None)
+        monkeypatch.setattr(pacing.Pacer, "measure", lambda pacer, now: None)
         server.services.pipeline._pacer.spacing = 1.0
         assert comparable(collect_chat(server, max_tokens=300)) == comparable(plain)
         assert server.chat(max_tokens=300, stream=True).text.count("data: ") < 50

@@ -80,4 +80,4 @@ def test_the_least_recently_used_goes_when_the_bytes_run_out():
     cache.put(b"c", b"3" * 10)
     cache.put(b"huge", b"4" * 1000)
     assert [key for key in (b"a", b"b", b"c", b"huge") if cache.get(key)] == [b"a", b"c"]
-    assert cache.used_bytes == cache.max_bytes
+    assert cache.currsize == cache.maxsize

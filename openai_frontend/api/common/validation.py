@@ -1,0 +1,102 @@
+"""Checking a request against its schema, with an error that names the field at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from openai_frontend.api.common.json_body import parse_json
+from openai_frontend.errors import InvalidRequest, missing
+from openai_frontend.generation.limits import check_limit
+from openai_frontend.settings.server import LimitSettings
+
+MAX_PROBLEMS = 50  # of pydantic's, that are looked at to explain a refusal
+
+T = TypeVar("T")
+Path = list[int | str]
+
+
+class Schema(BaseModel):
+    """A part of a request. Unknown keys are ignored: clients move faster than servers."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    # Fields whose length is checked before any of their items is, each with the setting that limits it.
+    limited_lists: ClassVar[dict[str, str]] = {}
+
+
+S = TypeVar("S", bound=Schema)
+
+
+def _as_integer(value: object) -> object:
+    """JSON does not tell 100 from 100.0, and some clients cannot either."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+WHOLE = BeforeValidator(_as_integer)
+Integer = Annotated[int, WHOLE]
+Count = Annotated[int, Field(ge=0), WHOLE]
+Positive = Annotated[int, Field(ge=1), WHOLE]
+Items = Annotated[list[T], Field(fail_fast=True)]  # a list that reports its first bad item, not a million
+
+
+def parse_request(schema: type[S], body: bytes, limits: LimitSettings) -> S:
+    return validate(schema, parse_json(body, limits), limits)
+
+
+def validate(schema: type[S], value: Any, limits: LimitSettings) -> S:
+    if not isinstance(value, dict):
+        raise InvalidRequest("The request body must be a JSON object.")
+    for name, setting in schema.limited_lists.items():
+        items = value.get(name)
+        if isinstance(items, list):
+            check_limit(len(items), getattr(limits, setting), name, "items")
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False)[:MAX_PROBLEMS], value) from None
+
+
+def _explain(problems: Sequence[ErrorDetails], body: dict[str, Any]) -> InvalidRequest:
+    """Of a union's failed branches, the one that got furthest is taken as the one that the client meant."""
+    paths = [_path(problem, body) for problem in problems]
+    path = paths[0]
+    problem = problems[0]
+    for other_path, other in zip(paths, problems, strict=True):
+        if len(other_path) > len(path) and other_path[: len(path)] == path:
+            path = other_path
+            problem = other
+    param = _spell(path)
+    if problem["type"] == "missing":
+        return missing(param)
+    reasons = []
+    for other_path, other in zip(paths, problems, strict=True):
+        reason = other["msg"][:300].removeprefix("Value error, ")
+        if other_path == path and reason not in reasons:
+            reasons.append(reason)
+    return InvalidRequest(f"Invalid `{param}`: {'; or '.join(reasons)}.", param, code="invalid_value")
+
+
+def _path(problem: ErrorDetails, value: Any) -> Path:
+    """Where a problem is in the body, without the labels that pydantic adds for the branches of unions."""
+    location = list(problem["loc"])
+    missing_key = [location.pop()] if problem["type"] == "missing" and location else []
+    path: Path = []
+    for part in location:
+        is_key = isinstance(value, dict) and part in value
+        is_index = isinstance(value, list) and isinstance(part, int)
+        if is_key or is_index:
+            path.append(part)
+            value = value[part]
+    return path + missing_key
+
+
+def _spell(path: Path) -> str:
+    """As OpenAI does: messages[0].content"""
+    parts = [f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in path]
+    return "".join(parts).lstrip(".")

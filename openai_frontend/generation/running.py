@@ -1,0 +1,180 @@
+"""A generation that runs on an engine. It owns the job's slots in the queue, and its engine streams.
+
+Each choice is one engine request, and goes through these states:
+
+    state     holds            moves on when                                   in
+    --------  ---------------  ----------------------------------------------  ---------------
+    queued    nothing          the queue grants a slot -> running              `_start_choice`
+    running   a slot, a stream the engine ends the stream -> ended             `_on_step`
+                               a stop string, or its one call -> finished      `take`
+    ended     unread steps     the reader takes them -> finished, or failed    `take`
+    finished  nothing          -
+
+A slot is freed as soon as the engine has ended, so a slow reader keeps nobody out of the engine. One choice's
+failure fails the whole generation. `close` takes every choice straight to its end.
+
+When a step arrives, the first of these that applies decides how the reader is told:
+
+    it is the choice's last                                   at once, by `wake`
+    the reader is away, and `max_backlog` tokens wait         the generation fails
+    the reader has been told of earlier steps                 not again
+    it is the choice's first                                  at once, by `wake`
+    `interval` tokens wait                                    by `on_tokens`, which the pacer calls
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+from engine.stream import Stream
+from openai_frontend.errors import InvalidRequest
+from openai_frontend.generation.choice import Choice
+from openai_frontend.generation.events import Finish, Update, Usage
+from openai_frontend.generation.generation import Generation
+from openai_frontend.generation.pacing import Pacer
+from openai_frontend.generation.plan import Plan
+from openai_frontend.models.admission import Ticket
+from openai_frontend.operations.exchange import Exchange
+
+# Is told, at each read, the seconds since the choice's last tokens and how many tokens came now.
+GapObserver = Callable[[float, int], None]
+
+
+@dataclass(slots=True, eq=False)
+class StartedChoice:
+    choice: Choice
+    stream: Stream
+    holds_slot: bool = True
+    ready: bool = False  # The reader has been told of what waits in the stream, or will find it.
+    last_read_at: float = 0.0  # 0 until its first tokens have been read
+
+
+class EngineGeneration(Generation):
+    def __init__(
+        self, plan: Plan, exchange: Exchange, observe_gap: GapObserver, pacer: Pacer, max_backlog: int
+    ) -> None:
+        super().__init__(plan, exchange)
+        self._observe_gap = observe_gap
+        self._pacer = pacer
+        self._max_backlog = max_backlog
+        self._ticket = Ticket(exchange.caller.id, self.choice_count, self._start_choice, self.fail)
+        self._started: list[StartedChoice] = []
+        self._ready: list[StartedChoice] = []
+        self._unfinished = self.choice_count
+
+    def start(self) -> None:
+        """Join the queue, which may refuse."""
+        self._pacer.join()
+        self.exchange.cleanups += (self._pacer.leave, self.close)
+        self.exchange.queued_at = monotonic()
+        self._plan.model.admission.enter(self._ticket)
+
+    @property
+    def usage(self) -> Usage:
+        prompt_tokens = sum([len(prompt.ids) for prompt in self._plan.prompts])
+        cached_tokens = completion_tokens = reasoning_tokens = 0
+        for started in self._started:
+            choice = started.choice
+            if choice.index % self.choices_per_prompt == 0:
+                cached_tokens += choice.cached_tokens
+            completion_tokens += choice.tokens
+            reasoning_tokens += choice.reasoning_tokens
+        return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
+
+    def take(self) -> list[Update]:
+        """One update for each choice that has moved. This runs for every streamed event."""
+        if self._failure:
+            raise self._failure
+        now = monotonic()
+        ready = self._ready
+        self._ready = []
+        updates = []
+        for started in ready:
+            started.ready = False
+            step = started.stream.take()
+            if step is None:
+                continue
+            if started.last_read_at:
+                # A text-level engine sends no ids, so each of its steps counts as one token.
+                self._observe_gap(now - started.last_read_at, len(step.token_ids) or 1)
+            elif self.exchange.first_token_at is None:
+                self.exchange.first_token_at = now
+            started.last_read_at = now
+            update = started.choice.read(step)
+            updates.append(update)
+            if update.finish:
+                self._finish_choice(started, update.finish)
+            elif started.stream.ended:
+                # The stream has failed. The next call raises that, after this output has been sent.
+                self._mark_ready(started)
+        return updates
+
+    def close(self) -> None:
+        for started in self._started:
+            started.stream.close()
+            started.holds_slot = False
+            unread = started.stream.take() if started.stream.backlog else None
+            started.choice.abandon(unread)
+        self._plan.model.admission.leave(self._ticket)
+        if self.exchange.admitted_at:
+            self._record_usage()
+
+    def _has_updates(self) -> bool:
+        return bool(self._ready)
+
+    def _start_choice(self) -> None:
+        """Called by the queue, perhaps in the middle of another request's work, so it must not raise."""
+        index = len(self._started)
+        if self.exchange.admitted_at is None:
+            self.exchange.admitted_at = monotonic()
+        try:
+            choice = Choice(self._plan, index)
+            stream = self._plan.model.engine.generate(self._plan.requests[index])
+        except Exception as failure:
+            self.fail(failure)
+            return
+        started = StartedChoice(choice, stream)
+        self._started.append(started)
+        stream.on_ready = partial(self._on_step, started)
+        if stream.ended or stream.backlog:
+            self._on_step(started)
+
+    def _on_step(self, started: StartedChoice) -> None:
+        """Called by the engine, through the stream, for every step."""
+        stream = started.stream
+        if stream.ended:
+            self._release_slot(started)
+            self._mark_ready(started)
+            self.wake()
+        elif self._waiter is None and stream.backlog > self._max_backlog:
+            message = f"This stream was cut off: its reader fell {self._max_backlog} tokens behind."
+            self.fail(InvalidRequest(message, code="reader_too_slow"))
+        elif started.ready:
+            pass  # This step has joined others that the reader has been told of.
+        elif not started.last_read_at:
+            self._mark_ready(started)
+            self.wake()
+        elif self.interval == 1 or stream.backlog >= min(self.interval, self._max_backlog):
+            started.ready = True
+            self._ready.append(started)
+            self._pacer.schedule(self.on_tokens, started.last_read_at)
+
+    def _mark_ready(self, started: StartedChoice) -> None:
+        if not started.ready:
+            started.ready = True
+            self._ready.append(started)
+
+    def _release_slot(self, started: StartedChoice) -> None:
+        if started.holds_slot:
+            started.holds_slot = False
+            self._plan.model.admission.release(self._ticket)
+
+    def _finish_choice(self, started: StartedChoice, finish: Finish) -> None:
+        started.stream.close()  # A stop string ends a choice before its engine does.
+        self._release_slot(started)
+        self.exchange.finish_reasons.append(finish.reason)
+        self._unfinished -= 1
+        self.done = self._unfinished == 0
