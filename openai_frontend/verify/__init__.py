@@ -1,7 +1,8 @@
-"""`openai-frontend verify`: does an engine compute the model that it was given?
+"""`openai-frontend verify`: does an engine compute its model, and honour the features that it claims?
 
-`command` runs the prompts, `reference` or `files` supplies the right answers, `compare` judges and
-`report` prints. This module is imported for every command, so it loads nothing heavy.
+`command` runs the steps. `answers` asks the engine the prompts, `reference` or `files` supplies the
+expected answers, and `compare` judges them. `features` runs `engine.checks`, `environment` finds the
+versions, and `report` prints it all. This module is imported for every command, so it loads nothing heavy.
 """
 
 import argparse
@@ -13,6 +14,11 @@ __all__ = ["add_arguments", "run"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Verification (flags only)")
+    group.add_argument(
+        "--only",
+        choices=("answers", "features"),
+        help="only compare the answers, or only check the features, which needs no reference",
+    )
     source = group.add_mutually_exclusive_group()
     source.add_argument(
         "--reference", metavar="MODEL", help="the model that transformers runs in float32 (default: MODEL)"

@@ -1,4 +1,4 @@
-"""The steps of `verify`: run the engine, close it, get the right answers, and compare."""
+"""The steps of `verify`: run the engine, close it, get the expected answers, compare, and report."""
 
 from __future__ import annotations
 
@@ -10,68 +10,140 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import get_args
 
-from engine.errors import EngineError, StartupError, missing_extra
+from engine.checks import Outcome
+from engine.errors import StartupError, missing_extra
 from engine.load import load_engine
-from engine.protocol import Engine, Request, Sampling, Step
+from engine.protocol import ConstraintKind, Engine, GrammarBackend
 from openai_frontend.models.files import model_folder
 from openai_frontend.models.loading import ModelFiles, plan_model
 from openai_frontend.settings.command_line import read_model_settings
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.verify import files
-from openai_frontend.verify.answers import Answer, built_in_prompts, prompt_ids
+from openai_frontend.verify.answers import (
+    GreedyAnswer,
+    PromptFailed,
+    Question,
+    ask_engine,
+    built_in_prompts,
+    prompt_ids,
+)
 from openai_frontend.verify.compare import TOLERANCES, Judge, Tolerance, Verdict
-from openai_frontend.verify.report import Report
+from openai_frontend.verify.environment import describe_environment
+from openai_frontend.verify.features import check_features
+from openai_frontend.verify.report import VerifyReport, environment_lines
 
 MAX_TOKENS = 32
-RIVALS = 5  # alternatives to compare at each position
-SLACK = 4  # tokens beyond an expected text, which the model may spell in more than the tokenizer does
+# Extra tokens to generate for an expected text, since the model may spell it in more than the tokenizer.
+SPARE_TOKENS = 4
+NO_REFERENCE_ADVICE = (
+    "Name another with --reference, check known answers with --expect, or pass --only features."
+)
+
+
+@dataclass
+class EngineRun:
+    """What was learned while the engine was running."""
+
+    answers: list[GreedyAnswer] = field(default_factory=list)
+    failure: PromptFailed | None = None  # why there are no answers
+    checks: list[Outcome] = field(default_factory=list)
+    grammar_backend: GrammarBackend | None = None
+
+
+@dataclass(frozen=True)
+class ReferencePlan:
+    """The reference model: where its weights are, or else why it cannot be used."""
+
+    name: str
+    folder: Path | None = None
+    problem: str | None = None
 
 
 def verify(args: argparse.Namespace) -> int:
     _check_flags(args)
     settings = read_model_settings(args, os.environ)
     with _output_to_stderr():
+        if args.write_expect:
+            _record(args, settings)
+            return 0
         report = _verify(args, settings)
-    if report is None:
-        return 0
-    print(report.as_json() if args.json else report.as_table())
+
+    if args.json:
+        print(report.as_json())
+    else:
+        print(report.as_table())
+    sys.stdout.flush()  # so that an error line comes after the report
+    if report.engine_failure:
+        raise StartupError(report.engine_failure)
+    if report.reference_problem:
+        raise StartupError(f"The answers were not compared. {report.reference_problem} {NO_REFERENCE_ADVICE}")
     return 0 if report.passed else 1
 
 
-def _verify(args: argparse.Namespace, settings: ModelSettings) -> Report | None:
-    # What can be refused is refused before the engine's long start.
-    known, known_dtype = files.read_expectations(args.expect) if args.expect else ([], "float32")
-    prompts = files.read_prompts(args.prompts) if args.prompts else []
-    plan = plan_model(settings)
-    if plan.config.task != "generate":
-        raise StartupError(
-            f"verify checks models that generate, and {settings.model} is one to {plan.config.task}."
-        )
-    reference = None if args.expect or args.write_expect else _find_reference(args.reference, settings)
-    limit = args.max_tokens or MAX_TOKENS
-    questions = [(answer.prompt, _length(answer, plan)) for answer in known] or [
-        (prompt, limit) for prompt in prompts or built_in_prompts(plan.tokenizer)
-    ]
-    answers = _run_engine(plan, questions)
+def _record(args: argparse.Namespace, settings: ModelSettings) -> None:
+    prompts = _read_prompts(args)
+    model = _plan_generating_model(settings)
+    run = _run_engine(model, _questions(args, model, prompts, []), feature_tolerance=None)
+    if run.failure:
+        raise run.failure
+    files.write_expectations(args.write_expect, run.answers, _assumed_dtype(settings))
+    print(f"Wrote {len(run.answers)} answers to {args.write_expect}. They were not checked.", file=sys.stderr)
 
-    dtype: str = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    if args.write_expect:
-        files.write_expectations(args.write_expect, answers, dtype)
-        print(f"Wrote {len(answers)} answers to {args.write_expect}. They were not checked.", file=sys.stderr)
-        return None
-    dtype = max(dtype, known_dtype, key=lambda name: TOLERANCES[name].largest)
-    tolerance = TOLERANCES[dtype] if args.tolerance is None else Tolerance.of(args.tolerance)
-    judge = Judge(plan.tokenizer, tolerance)
-    if reference:
-        against = f"{reference[0]} in transformers, in float32"
-        verdicts = _against_reference(plan, reference[1], judge, answers, limit)
-    else:
-        against, verdicts = args.expect, list(map(judge.compare, answers, known))
-    notes = _notes(answers, known, guessed_dtype=settings.dtype == "auto" and args.tolerance is None)
-    return Report(settings.model, plan.config.kind, against, dtype, tolerance, notes, verdicts)
+
+def _verify(args: argparse.Namespace, settings: ModelSettings) -> VerifyReport:
+    # Whatever can be refused is refused before the engine's long start.
+    dtype = _assumed_dtype(settings)
+    known: list[GreedyAnswer] = []
+    if args.expect:
+        known, known_dtype = files.read_expectations(args.expect)
+        dtype = max(dtype, known_dtype, key=lambda name: TOLERANCES[name].largest)
+    tolerance = TOLERANCES[dtype]
+    if args.tolerance is not None:
+        tolerance = Tolerance.of(args.tolerance)
+    prompts = _read_prompts(args)
+    model = _plan_generating_model(settings)
+
+    report = VerifyReport(settings.model, model.config.kind, dtype, tolerance)
+    reference = None
+    if args.only != "features" and not args.expect:
+        reference = _plan_reference(args.reference, settings)
+        report.reference_problem = reference.problem
+    if report.reference_problem:
+        if args.only == "answers":
+            raise StartupError(f"{report.reference_problem} {NO_REFERENCE_ADVICE}")
+        print(f"Only the features will be checked. {report.reference_problem}", file=sys.stderr)
+
+    questions = []
+    if args.only != "features" and not report.reference_problem:
+        questions = _questions(args, model, prompts, known)
+    feature_tolerance = None
+    if args.only != "answers":
+        # A --tolerance of 0 suits a repeated run, but the feature checks compare unlike batches.
+        feature_tolerance = max(tolerance.largest, TOLERANCES[_assumed_dtype(settings)].largest)
+    run = _run_engine(model, questions, feature_tolerance)
+    report.checks = run.checks
+
+    judge = Judge(model.tokenizer, tolerance)
+    if run.failure:
+        report.engine_failure = str(run.failure)
+    elif args.expect:
+        report.against = args.expect
+        report.prompts = list(map(judge.compare, run.answers, known))
+    elif reference and reference.folder:
+        try:
+            report.prompts = _compare_with_reference(model, reference.folder, judge, questions, run.answers)
+            report.against = f"{reference.name} in transformers, in float32"
+        except StartupError as error:  # The feature checks' results must not be lost with it.
+            report.reference_problem = str(error)
+
+    report.notes = _notes(args, settings, run.answers, known)
+    report.environment = describe_environment(run.grammar_backend)
+    return report
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -79,6 +151,10 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise StartupError(
             "--expect's file sets the prompts and their lengths. Drop --prompts and --max-tokens."
         )
+    if args.only == "features":
+        for name in ("reference", "expect", "write_expect", "prompts", "max_tokens"):
+            if getattr(args, name) is not None:
+                raise StartupError(f"--only features compares no answers. Drop --{name.replace('_', '-')}.")
     if args.max_tokens is not None and args.max_tokens < 1:
         raise StartupError("--max-tokens must be at least 1.")
     if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
@@ -101,111 +177,139 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _find_reference(named: str | None, settings: ModelSettings) -> tuple[str, Path]:
-    if find_spec("torch") is None:
-        raise missing_extra("The reference needs PyTorch, which", "embedded")
-    # With a tokenizer beside it, the triton engine's MODEL is only a name on the server.
-    name = named or (settings.tokenizer if settings.engine == "triton" else None) or settings.model
-    revision = None if named else settings.revision
-    return name, model_folder(name, revision=revision, weights=True, code=settings.trust_remote_code)
+def _assumed_dtype(settings: ModelSettings) -> str:
+    """An engine does not say what `auto` came to, so that counts as the least precise dtype."""
+    if settings.dtype == "auto":
+        return "bfloat16"
+    return settings.dtype
 
 
-def _length(answer: Answer, plan: ModelFiles) -> int:
-    return len(answer.token_ids) or len(plan.tokenizer.encode(answer.text, False)) + SLACK
+def _read_prompts(args: argparse.Namespace) -> list[str]:
+    if not args.prompts:
+        return []
+    return files.read_prompts(args.prompts)
 
 
-def _run_engine(plan: ModelFiles, questions: list[tuple[str, int]]) -> list[Answer]:
-    """All at once, as a server would, since batching is where engines go wrong."""
-    engine = load_engine(plan.config, plan.tokenizer.hf)
-
-    async def run() -> list[Answer]:
-        places = asyncio.Semaphore(engine.description.max_batch_size)
-
-        async def ask(prompt: str, request: Request) -> Answer:
-            async with places:
-                return await _answer(engine, plan, prompt, request)
-
-        try:
-            requests = [(prompt, _request(engine, plan, prompt, limit)) for prompt, limit in questions]
-            return await asyncio.gather(*(ask(prompt, request) for prompt, request in requests))
-        except EngineError as error:
-            raise StartupError(f"The engine failed a prompt: {error}") from error
-        finally:
-            await engine.close()
-
-    return asyncio.run(run())
-
-
-def _request(engine: Engine, plan: ModelFiles, prompt: str, limit: int) -> Request:
-    description, ids = engine.description, prompt_ids(prompt, plan.tokenizer)
-    room = min(description.context_length - limit, description.max_prompt_tokens or len(ids))
-    if not 0 < len(ids) <= room:
+def _plan_generating_model(settings: ModelSettings) -> ModelFiles:
+    model = plan_model(settings)
+    if model.config.task != "generate":
         raise StartupError(
-            f"The prompt {prompt[:30]!r} has {len(ids)} tokens, and with {limit} to generate there is "
-            f"room for {max(room, 0)}. Shorten it with --prompts, or raise --max-model-len."
+            f"verify checks models that generate text, and the task of {settings.model} is "
+            f"{model.config.task!r}."
         )
-    sampling = Sampling(
-        limit,
-        temperature=0.0,
-        logprobs=min(RIVALS, description.max_logprobs) if "logprobs" in description.features else None,
-        prompt_logprobs=0 if "prompt_logprobs" in description.features else None,
-        eos_token_ids=plan.eos_token_ids,
-    )
-    text = plan.tokenizer.without_start(prompt) if description.text_level else None
-    return Request(ids, sampling, prompt_text=text)
+    return model
 
 
-async def _answer(engine: Engine, plan: ModelFiles, prompt: str, request: Request) -> Answer:
-    with engine.generate(request) as stream:
-        steps: list[Step] = [step async for step in stream]
-    ids = [token for step in steps for token in step.token_ids]
-    scores = [entry for step in steps for entry in step.logprobs or ()]
-    prompt_scores = [entry.logprob for step in steps for entry in step.prompt_logprobs or ()]
-    # A missing score must not pass for an engine that has none.
-    if request.sampling.logprobs is not None and len(scores) != len(ids):
-        raise EngineError(f"it gave {len(scores)} logprobs for {len(ids)} tokens.")
-    if request.sampling.prompt_logprobs is not None and len(prompt_scores) != len(request.prompt_ids) - 1:
-        raise EngineError(
-            f"it gave {len(prompt_scores)} logprobs for a prompt of {len(request.prompt_ids)} tokens."
-        )
-    return Answer(
-        prompt,
-        "".join(step.text for step in steps) or plan.tokenizer.decode(ids),
-        ids,
-        [{**dict(entry.top), token: entry.logprob} for token, entry in zip(ids, scores, strict=False)],
-        prompt_scores,
-    )
+def _questions(
+    args: argparse.Namespace, model: ModelFiles, prompts: list[str], known: list[GreedyAnswer]
+) -> list[Question]:
+    if not known:
+        max_tokens = args.max_tokens or MAX_TOKENS
+        return [Question(prompt, max_tokens) for prompt in prompts or built_in_prompts(model.tokenizer)]
+
+    questions = []
+    for answer in known:
+        max_tokens = len(answer.token_ids)
+        if not answer.token_ids:
+            max_tokens = len(model.tokenizer.encode(answer.text, False)) + SPARE_TOKENS
+        questions.append(Question(answer.prompt, max_tokens))
+    return questions
 
 
-def _against_reference(
-    plan: ModelFiles, folder: Path, judge: Judge, answers: list[Answer], limit: int
+def _plan_reference(named: str | None, settings: ModelSettings) -> ReferencePlan:
+    """Judge by the model's config whether the reference can run here, and only then fetch its weights."""
+    name = settings.model
+    revision = settings.revision
+    if named:
+        name = named
+        revision = None
+    elif settings.engine == "triton" and settings.tokenizer:
+        name = settings.tokenizer  # MODEL is then only a name on the server.
+
+    if find_spec("torch") is None:
+        problem = missing_extra("The reference needs PyTorch, which", "embedded")
+        return ReferencePlan(name, problem=f"{problem}.")
+    from openai_frontend.verify.reference import check_can_load
+
+    code = settings.trust_remote_code
+    folder = model_folder(name, revision=revision, weights=False, code=code)
+    try:
+        check_can_load(folder, code)
+        return ReferencePlan(name, model_folder(name, revision=revision, weights=True, code=code))
+    except StartupError as error:
+        return ReferencePlan(name, problem=str(error))
+
+
+def _run_engine(model: ModelFiles, questions: list[Question], feature_tolerance: float | None) -> EngineRun:
+    """Start the engine, ask the questions, check the features if given a tolerance, and close it."""
+    try:
+        engine = load_engine(model.config, model.tokenizer.hf)
+    except Exception:
+        # There will be no report, and this is when a bug report most needs the versions.
+        print(*environment_lines(describe_environment(None)), sep="\n", file=sys.stderr)
+        raise
+    return asyncio.run(_use_engine(engine, model, questions, feature_tolerance))
+
+
+async def _use_engine(
+    engine: Engine, model: ModelFiles, questions: list[Question], feature_tolerance: float | None
+) -> EngineRun:
+    run = EngineRun()
+    if engine.description.features.intersection(get_args(ConstraintKind)):
+        run.grammar_backend = engine.description.grammar_backend
+    try:
+        try:
+            run.answers = await ask_engine(engine, model, questions)
+        except PromptFailed as failure:  # The feature checks may show which option it cannot take.
+            run.failure = failure
+        if feature_tolerance is not None:
+            run.checks = await check_features(
+                engine, model, feature_tolerance, answers_are_compared=bool(run.answers)
+            )
+    finally:
+        await engine.close()
+    return run
+
+
+def _compare_with_reference(
+    model: ModelFiles, folder: Path, judge: Judge, questions: list[Question], answers: list[GreedyAnswer]
 ) -> list[Verdict]:
     from openai_frontend.verify.reference import Reference
 
-    gc.collect()  # the engine's weights
-    reference = Reference(folder, plan.settings.trust_remote_code)
+    gc.collect()  # Frees the closed engine's weights.
+    reference = Reference(folder, model.settings.trust_remote_code)
     verdicts = []
-    for answer in answers:
-        ids = prompt_ids(answer.prompt, plan.tokenizer)
-        # The reference follows only the tokens that it is given, so it would not miss those of an early stop.
-        given = answer.token_ids
-        if given and (len(given) >= limit or given[-1] in plan.eos_token_ids):
-            verdicts.append(judge.compare(answer, reference.along(ids, answer), followed=True))
+    for question, answer in zip(questions, answers, strict=True):
+        ids = prompt_ids(answer.prompt, model.tokenizer)
+        if _is_complete(answer, question, model):
+            verdicts.append(judge.compare(answer, reference.follow(ids, answer), followed=True))
         else:
-            verdicts.append(
-                judge.compare(answer, reference.alone(answer.prompt, ids, limit, plan.eos_token_ids))
-            )
+            # Following the engine's tokens would not show the ones that it left out.
+            expected = reference.generate(question, ids, model.eos_token_ids)
+            verdicts.append(judge.compare(answer, expected))
     return verdicts
 
 
-def _notes(answers: list[Answer], known: list[Answer], *, guessed_dtype: bool) -> list[str]:
+def _is_complete(answer: GreedyAnswer, question: Question, model: ModelFiles) -> bool:
+    """Whether the answer's tokens are known, and run to the limit or to an EOS token."""
+    ids = answer.token_ids
+    if not ids:
+        return False
+    return len(ids) >= question.max_tokens or ids[-1] in model.eos_token_ids
+
+
+def _notes(
+    args: argparse.Namespace, settings: ModelSettings, answers: list[GreedyAnswer], known: list[GreedyAnswer]
+) -> list[str]:
     notes = []
-    if not any(answer.token_ids for answer in answers):
+    if answers and not any(answer.token_ids for answer in answers):
         notes.append("This engine gives only text, so text was compared, as far as the first divergence.")
-    elif not any(answer.logprobs for answer in answers):
+    elif answers and not any(answer.logprobs for answer in answers):
         notes.append("This engine gives no logprobs, so only its choice of tokens was compared.")
     if not all(answer.logprobs for answer in known):
         notes.append("Some known answers have no logprobs, so a near tie in one of them counts as a failure.")
-    if guessed_dtype:
+    if settings.dtype == "auto" and args.tolerance is None:
         notes.append("--dtype is auto, so the loosest tolerance applies. Name the dtype for a closer check.")
+    if settings.engine == "triton":
+        notes.append("The versions and GPUs are this machine's, and not the Triton server's.")
     return notes

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Literal
 
 from openai_frontend.models.text import Tokenizer
-from openai_frontend.verify.answers import Answer
+from openai_frontend.verify.answers import GreedyAnswer
 
-NONSENSE = 9999.0  # the difference when a logprob is NaN, infinite or missing; JSON can hold it
-CHARACTER_TOKENS = 4  # a character spans at most this many
+# The difference that is reported for a logprob that is NaN, infinite or missing. JSON has no infinity.
+INCOMPARABLE = 9999.0
+MAX_TOKENS_IN_CHARACTER = 4  # one for each byte of UTF-8
+SHOWN_CHARACTERS = 20  # of a text, from where it diverges
+
+ComparedBy = Literal["logprobs", "tokens", "text"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Divergence:
 class Verdict:
     prompt: str
     passed: bool
-    compared_by: Literal["logprobs", "tokens", "text"]
+    compared_by: ComparedBy
     tokens: int  # positions compared
     agreeing: int
     near_ties: int
@@ -54,109 +58,165 @@ class Verdict:
 
 class Judge:
     def __init__(self, tokenizer: Tokenizer, tolerance: Tolerance) -> None:
-        self._tokenizer, self._tolerance = tokenizer, tolerance
-        self._specials = [text for token in tokenizer.special_ids if (text := tokenizer.decode([token]))]
+        self._tokenizer = tokenizer
+        self._tolerance = tolerance
+        self._special_texts = [tokenizer.decode([token]) for token in tokenizer.special_ids]
 
-    def compare(self, got: Answer, expected: Answer, *, followed: bool = False) -> Verdict:
-        """Unless `expected` has `followed` the given tokens, nothing after a divergence can be compared."""
-        if not (got.token_ids and expected.token_ids):
-            return self._by_text(got, expected)
+    def compare(self, got: GreedyAnswer, expected: GreedyAnswer, *, followed: bool = False) -> Verdict:
+        """`followed` says that `expected` was computed along the tokens of `got`.
+
+        Otherwise the two continue different texts after a divergence, and the comparison ends there.
+        """
+        if not got.token_ids or not expected.token_ids:
+            return self._compare_text(got, expected)
+
         divergences: list[Divergence] = []
         differences = _prompt_differences(got, expected)
         count = 0
         for position, wanted in enumerate(expected.token_ids):
             count += 1
-            token = got.token_ids[position] if position < len(got.token_ids) else None
-            if token is not None and got.logprobs and expected.logprobs:
-                ours, theirs = got.logprobs[position], expected.logprobs[position]
-                shared = [_difference(ours[rival], theirs[rival]) for rival in ours.keys() & theirs.keys()]
-                differences += shared or [NONSENSE]
+            if position >= len(got.token_ids):  # The output ended early.
+                divergences.append(self._divergence(expected, position, None, ""))
+                break
+            token = got.token_ids[position]
+            if got.logprobs and expected.logprobs:
+                differences += _position_differences(got.logprobs[position], expected.logprobs[position])
             if token != wanted:
-                spelled = "" if token is None else self._tokenizer.decode([token])
-                divergences.append(self._divergence(expected, position, token, spelled))
+                spelling = self._tokenizer.decode([token])
+                divergences.append(self._divergence(expected, position, token, spelling))
                 if not followed:
                     break
-        return self._verdict(got, "logprobs" if differences else "tokens", count, divergences, differences)
 
-    def _by_text(self, got: Answer, expected: Answer) -> Verdict:
-        """Expected tokens must give the whole text. Expected text alone need only be its start."""
-        whole = bool(expected.token_ids)
-        ids = expected.token_ids or self._tokenizer.encode(expected.text, False)
-        text, matched = self._plain(got.text), ""
+        compared_by: ComparedBy = "logprobs" if differences else "tokens"
+        return self._verdict(got, compared_by, count, divergences, differences)
+
+    def _compare_text(self, got: GreedyAnswer, expected: GreedyAnswer) -> Verdict:
+        """Expected tokens must spell the whole output. An expected text need only be its start."""
+        must_be_whole = bool(expected.token_ids)
+        if not expected.token_ids:
+            expected = replace(expected, token_ids=self._tokenizer.encode(expected.text, False))
+        ids = expected.token_ids
+        text = self._normalize(got.text)
+
+        matched = ""
         for position in range(len(ids)):
-            so_far = self._plain(self._tokenizer.decode(ids[: position + 1]))
-            fits = text.startswith(so_far)
-            matched = so_far if fits else matched
-            if not fits or (whole and position == len(ids) - 1 and text != so_far):
-                start, rival = self._rival(expected, position, text, matched)
-                divergence = self._divergence(expected, start, rival, text[len(matched) :][:20], ids)
-                return self._verdict(got, "text", start + 1, [divergence], [])
+            expected_text = self._normalize(self._tokenizer.decode(ids[: position + 1]))
+            if text.startswith(expected_text):
+                matched = expected_text
+                runs_on = must_be_whole and position == len(ids) - 1 and text != expected_text
+                if not runs_on:
+                    continue
+            start, token = self._find_alternative(expected, position, text, matched)
+            shown = text[len(matched) :][:SHOWN_CHARACTERS]
+            divergence = self._divergence(expected, start, token, shown)
+            return self._verdict(got, "text", start + 1, [divergence], [])
         return self._verdict(got, "text", len(ids), [], [])
 
-    def _rival(self, expected: Answer, position: int, text: str, matched: str) -> tuple[int, int | None]:
-        """Where the text left the expected tokens, and for which other, if one explains more of it.
+    def _find_alternative(
+        self, expected: GreedyAnswer, position: int, text: str, matched: str
+    ) -> tuple[int, int | None]:
+        """Where `text` left the expected tokens, and the likeliest alternative that explains it, if any.
 
-        It may show only later, at `position`: " the" begins " there", and half a character is no text.
+        The texts first differ at `position`, but the tokens may differ a little earlier: " the" is the
+        start of " there", and a token that holds half a character gives no text.
         """
-        found: list[tuple[float, int, int]] = []
-        for start in range(
-            max(0, position - CHARACTER_TOKENS + 1), min(position + 1, len(expected.logprobs))
-        ):
-            scores, wanted = expected.logprobs[start], expected.token_ids[start]
-            for rival in scores.keys() - {wanted}:
-                raw = self._tokenizer.decode([*expected.token_ids[:start], rival])
-                other = self._plain(raw)
-                opens_character = raw.endswith("\ufffd") and not text[len(other) :][:1].isascii()
-                goes_further = len(other) + opens_character > len(matched)
-                if other == text or (text.startswith(other) and goes_further):
-                    found.append((scores[wanted] - scores[rival], start, rival))
-        return min(found)[1:] if found else (position, None)
+        first = max(0, position - MAX_TOKENS_IN_CHARACTER + 1)
+        end = min(position + 1, len(expected.logprobs))
+        candidates: list[tuple[float, int, int]] = []
+        for start in range(first, end):
+            logprobs = expected.logprobs[start]
+            wanted = expected.token_ids[start]
+            for token in logprobs.keys() - {wanted}:
+                if self._explains([*expected.token_ids[:start], token], text, matched):
+                    candidates.append((logprobs[wanted] - logprobs[token], start, token))
+        if not candidates:
+            return position, None
+        _, start, token = min(candidates)
+        return start, token
 
-    def _plain(self, text: str) -> str:
-        """Less what backends differ in: special tokens, a leading space, and a character cut short."""
-        for special in self._specials:
+    def _explains(self, ids: list[int], text: str, matched: str) -> bool:
+        """Whether `ids` spell all of `text`, or more of its start than `matched` does."""
+        decoded = self._tokenizer.decode(ids)
+        spelled = self._normalize(decoded)
+        if spelled == text:
+            return True
+        if not text.startswith(spelled):
+            return False
+        length = len(spelled)
+        next_character = text[length]
+        if decoded.endswith("\ufffd") and not next_character.isascii():
+            length += 1  # The last token may hold the first bytes of that character.
+        return length > len(matched)
+
+    def _normalize(self, text: str) -> str:
+        """Remove what backends differ in: special tokens, a leading space, and a character cut short."""
+        for special in self._special_texts:
             text = text.replace(special, "")
         return text.lstrip(" ").rstrip("\ufffd")
 
-    def _divergence(
-        self, expected: Answer, position: int, token: int | None, got: str, ids: list[int] | None = None
-    ) -> Divergence:
-        wanted = (ids or expected.token_ids)[position]
-        scores = expected.logprobs[position] if expected.logprobs else {}
-        gap = _difference(scores[wanted], scores[token]) if token is not None and token in scores else None
+    def _divergence(self, expected: GreedyAnswer, position: int, token: int | None, got: str) -> Divergence:
+        wanted = expected.token_ids[position]
+        gap = None
+        if expected.logprobs and token is not None:
+            logprobs = expected.logprobs[position]
+            if token in logprobs:
+                gap = _difference(logprobs[wanted], logprobs[token])
         near_tie = gap is not None and gap <= self._tolerance.tie
         return Divergence(position, self._tokenizer.decode([wanted]), got, gap, near_tie)
 
     def _verdict(
         self,
-        got: Answer,
-        compared_by: Literal["logprobs", "tokens", "text"],
+        got: GreedyAnswer,
+        compared_by: ComparedBy,
         count: int,
         divergences: list[Divergence],
         differences: list[float],
     ) -> Verdict:
         wrong = [divergence for divergence in divergences if not divergence.near_tie]
-        largest, mean = max(differences, default=0.0), sum(differences) / max(1, len(differences))
+        first_divergence = None
+        if wrong:
+            first_divergence = wrong[0]
+        elif divergences:
+            first_divergence = divergences[0]
+
+        largest = None
+        mean = None
+        close_enough = True
+        if differences:
+            largest = max(differences)
+            mean = sum(differences) / len(differences)
+            close_enough = largest <= self._tolerance.largest and mean <= self._tolerance.mean
+
         return Verdict(
             prompt=got.prompt,
-            passed=not wrong and largest <= self._tolerance.largest and mean <= self._tolerance.mean,
+            passed=close_enough and not wrong,
             compared_by=compared_by,
             tokens=count,
             agreeing=count - len(divergences),
             near_ties=len(divergences) - len(wrong),
-            largest_logprob_difference=largest if differences else None,
-            mean_logprob_difference=mean if differences else None,
-            first_divergence=next(iter(wrong or divergences), None),
+            largest_logprob_difference=largest,
+            mean_logprob_difference=mean,
+            first_divergence=first_divergence,
         )
 
 
-def _prompt_differences(got: Answer, expected: Answer) -> list[float]:
-    if not (got.prompt_logprobs and expected.prompt_logprobs):
+def _position_differences(got: dict[int, float], expected: dict[int, float]) -> list[float]:
+    shared = got.keys() & expected.keys()
+    if not shared:
+        return [INCOMPARABLE]
+    return [_difference(got[token], expected[token]) for token in shared]
+
+
+def _prompt_differences(got: GreedyAnswer, expected: GreedyAnswer) -> list[float]:
+    if not got.prompt_logprobs or not expected.prompt_logprobs:
         return []
-    if len(got.prompt_logprobs) != len(expected.prompt_logprobs):  # the tokenizers differ
-        return [NONSENSE]
+    if len(got.prompt_logprobs) != len(expected.prompt_logprobs):  # The tokenizers differ.
+        return [INCOMPARABLE]
     return list(map(_difference, got.prompt_logprobs, expected.prompt_logprobs))
 
 
 def _difference(one: float, other: float) -> float:
-    return abs(one - other) if math.isfinite(one - other) else NONSENSE
+    difference = abs(one - other)
+    if not math.isfinite(difference):
+        return INCOMPARABLE
+    return difference

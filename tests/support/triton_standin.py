@@ -155,7 +155,8 @@ def sample(words, prompt, output, options, end_id, random):
         logits[token] -= options.presence_penalty * (token in output)
         logits[token] -= options.frequency_penalty * output.count(token)
     if len(output) < options.min_tokens:
-        logits.pop(end_id, None)
+        for token in (end_id, *options.stop_token_ids):
+            logits.pop(token, None)
     ranked = sorted(logits, key=logits.get, reverse=True)[: options.top_k or None]
     if options.temperature == 0:
         return ranked[0]

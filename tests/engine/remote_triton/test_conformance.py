@@ -20,9 +20,8 @@ class AgainstStandIn(EngineConformance):
         yield connect(cls.standin.url, KINDS[cls.kind])
         cls.standin.stop()
 
-    async def until_idle(self, engine):
-        await super().until_idle(engine)
-        await self.until(lambda: not self.standin.active, engine)  # so aborts must reach the server
+    def backend_is_busy(self):
+        return bool(self.standin.active)
 
 
 class TestTokenLevel(AgainstStandIn):

@@ -36,9 +36,8 @@ class OnStandin(EngineConformance):
             cls.worker = library._standin.worker.RECENT[-1]
             yield engine
 
-    async def until_idle(self, engine):
-        await super().until_idle(engine)
-        await self.until(lambda: self.worker.live == 0, engine)
+    def backend_is_busy(self):
+        return self.worker.live > 0
 
 
 class TestOld(OnStandin):
@@ -58,6 +57,8 @@ if os.environ.get("TRTLLM_TEST_MODEL"):
 
     @pytest.mark.timeout(3600)
     class TestRealGpu(EngineConformance):
+        tolerance = 1.0  # bfloat16
+
         @pytest.fixture(scope="class")
         @classmethod
         def loaded_engine(cls):

@@ -5,7 +5,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +13,11 @@ import pytest
 from engine.errors import StartupError
 from openai_frontend import verify
 from openai_frontend.models.text import Tokenizer
+from openai_frontend.verify import command, environment
+from tests.engine.checks.faulty import Ignoring
 from tests.support.models import SMOL, model_folder
+from tests.support.trtllm_standin.activate import PROFILES
+from tests.support.trtllm_standin.activate import standin as trtllm_standin
 
 PROMPT = "The three largest planets in the solar system are"
 
@@ -71,6 +74,16 @@ def triton():
         standin.stop()
 
 
+def sabotage(monkeypatch, **options):
+    """Make the command's engine use these sampling options, whatever it is asked for."""
+    load = command.load_engine
+    monkeypatch.setattr(command, "load_engine", lambda *args: Ignoring(load(*args), **options))
+
+
+def with_status(report, status):
+    return {check["name"] for check in report["checks"] if check["status"] == status}
+
+
 def test_recorded_answers_pass_and_changed_ones_fail(run, replay, tmp_path):
     answers = tmp_path / "answers.json"
     assert run(*replay(" one two three"), "--write-expect", answers, "--dtype", "float32") == (0, "")
@@ -101,6 +114,7 @@ def test_an_engine_is_compared_by_what_it_has(run, triton, tmp_path, kind, note)
     [
         (["--expect", "a", "--prompts", "b"], "Drop --prompts"),
         (["--expect", "absent.json"], "Cannot read absent.json"),
+        (["--only", "features", "--expect", "a"], "Drop --expect"),
         (["--max-tokens", "0"], "at least 1"),
         (["--tolerance", "nan"], "from 0 up"),
         (["--write-expect", "absent/a.json"], "folder does not exist"),
@@ -113,6 +127,83 @@ def test_a_mistake_is_one_line(run, replay, monkeypatch, tmp_path, flags, compla
         run(*replay("a"), *flags)
 
 
+@pytest.mark.parametrize("profile", PROFILES)
+def test_tensorrt_llm_has_each_feature_checked_or_skipped_with_a_reason(run, profile):
+    flags = ("--engine", "tensorrt-llm", "--max-batch-size", 8, "--only", "features", "--json")
+    with trtllm_standin(profile) as library:
+        status, report = run(model_folder(SMOL), *flags)
+    assert (status, report["passed"], report["against"]) == (0, True, None)
+    assert {"top_k", "json_schema", "logprobs", "abort"} <= with_status(report, "passed")
+    assert ("seed" in with_status(report, "skipped")) == (profile == "1.2")
+    assert all(check["detail"] for check in report["checks"])
+    assert report["environment"]["tensorrt_llm"] == library.__version__
+
+
+def test_an_ignored_feature_fails_the_command_by_name(run, triton, monkeypatch):
+    sabotage(monkeypatch, frequency_penalty=0.0)
+    status, table = run(*triton("tokens")[1], "--only", "features")
+    assert status == 1 and "FAILED on frequency_penalty:" in table
+    assert "skip  abort  " in table and "not the Triton server's" in table
+
+
+def test_a_scripted_engine_never_passes_on_its_features(run, replay, triton):
+    status, report = run(*replay("a"), "--only", "features", "--json")
+    assert status == 1 and len(with_status(report, "skipped")) == len(report["checks"])
+
+    server, flags = triton("tokens")
+    server.script = " always the same words, as from a model that is broken"
+    status, report = run(*flags, "--only", "features", "--json")
+    assert status == 1 and "temperature" in with_status(report, "failed")
+
+
+def test_a_model_too_large_for_the_reference_still_has_its_features_checked(run, triton, tmp_path, capsys):
+    folder = tmp_path / "huge"
+    shutil.copytree(model_folder(SMOL), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 2**26}))
+    _, flags = triton("tokens")
+    with pytest.raises(StartupError, match=r"not compared.*needs \d+\.\d GiB.*--only features"):
+        run(folder, *flags[1:])
+    table = capsys.readouterr().out
+    assert "ok    seed" in table and table.endswith("INCOMPLETE: the answers were not compared\n")
+
+
+def test_an_engine_that_fails_its_prompts_is_still_reported(run, triton, tmp_path, capsys):
+    server, flags = triton("tokens")
+    server.failure = "CUDA error"
+    answers = tmp_path / "answers.json"
+    answers.write_text(json.dumps({"version": 1, "answers": [{"prompt": PROMPT, "text": "Jupiter"}]}))
+    with pytest.raises(StartupError, match=r"failed a prompt.*CUDA error"):
+        run(*flags, "--expect", answers)
+    table = capsys.readouterr().out
+    assert "FAILED on the prompts, max_tokens" in table and "transformers" in table
+
+
+def test_an_engine_that_does_not_start_leaves_the_versions(run, capsys):
+    with pytest.raises(StartupError, match="--triton-url"):
+        run(
+            model_folder(SMOL, weights=False), "--engine", "triton", "--triton-url", "x", "--only", "features"
+        )
+    assert "TensorRT-LLM" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("script", "driver", "gpus"),
+    [
+        (
+            "print('580.65.06, NVIDIA H200, 143771 MiB, 9.0\\n' * 8)",
+            "580.65.06",
+            "8 x NVIDIA H200, 143771 MiB, compute capability 9.0",
+        ),
+        ("exit('Failed to initialize NVML')", None, "unknown: Failed to initialize NVML"),
+    ],
+)
+def test_the_gpus_are_read_from_nvidia_smi(monkeypatch, script, driver, gpus):
+    monkeypatch.setattr(environment, "NVIDIA_SMI", (sys.executable, "-c", script))
+    found = environment.describe_environment("llguidance")
+    assert (found["driver"], found["gpus"]) == (driver, gpus)
+
+
 def test_the_flags_load_nothing_heavy():
     heavy = {"torch", "transformers", "numpy", "grpc", "pydantic"}
     check = f"import sys, openai_frontend.verify; sys.exit(bool({heavy} & set(sys.modules)))"
@@ -123,6 +214,7 @@ def test_the_flags_load_nothing_heavy():
 @pytest.mark.timeout(900)
 class TestRealModel:
     FLOAT32 = ("--engine", "embedded", "--dtype", "float32")
+    ANSWERS = (*FLOAT32, "--only", "answers")
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -139,20 +231,11 @@ class TestRealModel:
         shutil.rmtree(copy)
 
     def test_an_engine_that_is_right_but_stops_early_fails(self, run, monkeypatch):
-        from openai_frontend.verify import command
-
-        answer = command._answer
-
-        async def stop_early(engine, plan, prompt, request):
-            return await answer(
-                engine, plan, prompt, replace(request, sampling=replace(request.sampling, max_tokens=1))
-            )
-
-        monkeypatch.setattr(command, "_answer", stop_early)
-        assert run(model_folder(SMOL), *self.FLOAT32, "--max-tokens", 3)[0] == 1
+        sabotage(monkeypatch, max_tokens=1)
+        assert run(model_folder(SMOL), *self.ANSWERS, "--max-tokens", 3)[0] == 1
 
     def test_the_embedded_engine_passes_to_four_decimals(self):
-        command = [
+        words = [
             sys.executable,
             "-m",
             "openai_frontend",
@@ -161,21 +244,22 @@ class TestRealModel:
             *self.FLOAT32,
             "--json",
         ]
-        report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        report = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
         assert report["passed"] and report["agreeing"] == report["tokens"] > 200
         assert {prompt["compared_by"] for prompt in report["prompts"]} == {"logprobs"}
         assert report["largest_logprob_difference"] < 1.5e-4  # numpy's "to four decimals"
+        assert with_status(report, "skipped") == {"adapters"}
 
     def test_a_damaged_matrix_fails_against_the_reference(self, run, damaged):
-        flags = (*self.FLOAT32, "--max-tokens", 4, "--json")
+        flags = (*self.ANSWERS, "--max-tokens", 4, "--json")
         status, report = run(damaged, *flags, "--reference", model_folder(SMOL))
         assert status == 1 and not any(prompt["passed"] for prompt in report["prompts"])
 
     def test_a_damaged_matrix_fails_against_the_intact_answers(self, run, damaged, tmp_path):
         answers, intact = tmp_path / "answers.json", model_folder(SMOL)
         run(intact, *self.FLOAT32, "--max-tokens", 4, "--write-expect", answers)
-        assert run(intact, *self.FLOAT32, "--expect", answers)[0] == 0
-        assert run(damaged, *self.FLOAT32, "--expect", answers)[0] == 1
+        assert run(intact, *self.ANSWERS, "--expect", answers)[0] == 0
+        assert run(damaged, *self.ANSWERS, "--expect", answers)[0] == 1
 
     @pytest.mark.parametrize("kind", ["tokens", "vllm"])
     def test_a_remote_engine_is_held_to_the_reference(self, run, triton, tmp_path, kind):

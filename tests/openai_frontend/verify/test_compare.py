@@ -6,11 +6,13 @@ from dataclasses import replace
 import pytest
 
 from openai_frontend.models.text import Tokenizer
-from openai_frontend.verify.answers import Answer
+from openai_frontend.verify.answers import GreedyAnswer
 from openai_frontend.verify.compare import Judge, Tolerance
 from tests.support.models import hf_tokenizer
 
-EXPECTED = Answer("p", "", [10, 11, 12], [{10: -1.0, 20: -1.2}, {11: -1.0, 21: -3.0}, {12: -1.0}], [-5.0] * 6)
+EXPECTED = GreedyAnswer(
+    "p", "", [10, 11, 12], [{10: -1.0, 20: -1.2}, {11: -1.0, 21: -3.0}, {12: -1.0}], [-5.0] * 6
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def test_an_alternative_counts_too(judge):
     ],
 )
 def test_only_a_near_tie_may_differ(judge, ids, followed, passed, counts, position):
-    verdict = judge.compare(Answer("p", "", ids), EXPECTED, followed=followed)
+    verdict = judge.compare(GreedyAnswer("p", "", ids), EXPECTED, followed=followed)
     assert (verdict.passed, verdict.compared_by, verdict.first_divergence.position) == (
         passed,
         "tokens",
@@ -77,7 +79,7 @@ def test_only_a_near_tie_may_differ(judge, ids, followed, passed, counts, positi
 def test_text_is_matched_against_the_expected_tokens(judge, text, passed, near_ties):
     over, the, sea, there, lake, at = hf_tokenizer().encode(" over the sea there lake at")
     scores = [{over: -0.1}, {the: -1.0, there: -1.1}, {sea: -0.1, lake: -4.0}, {2: -1.0, at: -1.1}]
-    verdict = judge.compare(Answer("p", text), Answer("p", "", [over, the, sea, 2], scores))
+    verdict = judge.compare(GreedyAnswer("p", text), GreedyAnswer("p", "", [over, the, sea, 2], scores))
     assert (verdict.passed, verdict.near_ties, verdict.compared_by) == (passed, near_ties, "text")
 
 
@@ -85,5 +87,5 @@ def test_text_is_matched_against_the_expected_tokens(judge, text, passed, near_t
     ("text", "passed"), [(" 鬱 Paris, of course", True), (" 鬱 Par", False), (" 鬼", False)]
 )
 def test_expected_text_alone_must_begin_the_output(judge, text, passed):
-    got = Answer("p", text, hf_tokenizer().encode(text))
-    assert judge.compare(got, Answer("p", "鬱 Paris")).passed == passed
+    got = GreedyAnswer("p", text, hf_tokenizer().encode(text))
+    assert judge.compare(got, GreedyAnswer("p", "鬱 Paris")).passed == passed

@@ -5,13 +5,13 @@ import json
 import pytest
 
 from engine.errors import StartupError
-from openai_frontend.verify.answers import Answer
+from openai_frontend.verify.answers import GreedyAnswer
 from openai_frontend.verify.files import read_expectations, read_prompts, write_expectations
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_answers_survive_the_file_however_it_is_saved(tmp_path, encoding):
-    answers = [Answer("é\n", " a", [5], [{5: -1e-07, 6: -17.25}], [-0.1]), Answer("b", "🦜")]
+    answers = [GreedyAnswer("é\n", " a", [5], [{5: -1e-07, 6: -17.25}], [-0.1]), GreedyAnswer("b", "🦜")]
     path = tmp_path / "answers.json"
     write_expectations(str(path), answers, "float16")
     path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")

@@ -16,9 +16,8 @@ class TestTritonEngineOnKServe(EngineConformance):
         cls.server = server
         return connect(server.urls["grpc"], NAME, context_length=100_000)
 
-    async def until_idle(self, engine):
-        await super().until_idle(engine)
-        await self.until(lambda: not self.server.live_requests(), engine)  # so aborts must reach the server
+    def backend_is_busy(self):
+        return bool(self.server.live_requests())
 
 
 async def test_the_model_is_found_unnamed_and_taken_for_vllm(server):
