@@ -1,7 +1,12 @@
 """TensorRT-LLM in this process, through its `LLM` API. Importing this does not import that library.
 
-`startup` builds the engine from `options` and `lora`; `features` says what the installed release honours;
-`adapter` serves requests, with `submission` on the way in and `results` on the way out.
+At start-up, `options` works out the constructor's keywords from the settings, the `checkpoint` and any
+`lora` adapters. `startup` builds the `LLM`, `features` says what the installed release honours, and `probes`
+asks the running engine for what only it knows.
+
+While serving, `adapter` is the engine protocol on the caller's event loop. `llm_thread` makes the library's
+calls, with `submission` on the way in and `results` and `failures` on the way out. `stats` reads the
+engine's load, and `watchdog` notices when it is dead.
 """
 
 from engine.trtllm.availability import unusable_reason

@@ -1,78 +1,81 @@
-"""The engine protocol over a running `LLM`: a task for each request, a watchdog, and shutdown."""
+"""The engine protocol over a running `LLM`. All of this runs on the server's event loop, and never blocks."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from engine.errors import EngineError, EngineUnavailable, RequestRejected
-from engine.protocol import Description, Report, Request
+from engine.continuation import Continuation
+from engine.errors import EngineError, EngineUnavailable, PromptTooLong
+from engine.protocol import Description, Report, Request, Step
 from engine.stream import Stream
 from engine.threads import in_daemon_thread
-from engine.trtllm.blocking import force_exit_if_stuck
-from engine.trtllm.constraints import ConstraintChecker
-from engine.trtllm.results import ResultReader
+from engine.trtllm.exit_guard import force_exit_if_stuck
+from engine.trtllm.llm_thread import Batch, LlmThread
 from engine.trtllm.stats import StatsPoller
-from engine.trtllm.submission import Submitter
+from engine.trtllm.submission import Submitter, without_ending
+from engine.trtllm.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 SHUTDOWN_TIMEOUT = 20.0  # seconds
-WATCH_INTERVAL = 1.0  # seconds, at most
-BURST = 16  # responses that one request may read in a row: a result with a backlog never suspends
 
 
 class TrtllmEngine:
     def __init__(
         self,
         llm: Any,
+        thread: LlmThread,
         submitter: Submitter,
         stats: StatsPoller,
         description: Description,
-        guided_backend: str | None,
         stall_timeout: float,
     ) -> None:
         self.description = description
-        self._llm = llm  # it shuts down when nothing refers to it
+        self._llm = llm
+        self._thread = thread
         self._submitter = submitter
         self._stats = stats
-        self._constraints = ConstraintChecker(guided_backend)
-        self._stall_timeout = stall_timeout
-        self._open: dict[asyncio.Task[None], Stream] = {}
-        self._submitted = 0  # requests that the engine has now
-        self._responses = 0  # ever read
-        self._unavailable: str | None = None  # why, once it is dead or closed
-        self._watchdog: asyncio.Task[None] | None = None
+        self._watchdog = Watchdog(thread, stats, stall_timeout)
+        self._open: set[Stream] = set()  # one for each request that the thread has
+        self._unavailable: str | None = None  # the reason, once the engine is dead or closed
+        self._watching: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
     def generate(self, request: Request) -> Stream:
         if self._unavailable:
-            stream = Stream()
-            stream.fail(EngineUnavailable(self._unavailable))
-            return stream
-        self._start_watchdog()
-        stream = Stream(lambda: task.cancel())
-        task = asyncio.create_task(self._serve(request, stream))
-        self._open[task] = stream
-        task.add_done_callback(self._open.pop)
-        return stream
+            return _failed(EngineUnavailable(self._unavailable))
+        self._attach_to_loop()
+        try:
+            self._submitter.check(request, self.description)
+        except EngineError as error:
+            return _failed(error)
+        masked = self._submitter.masked_tokens(request)
+        if masked:
+            return self._submit_in_two_parts(request, masked)
+        return self._submit(request)
 
     def report(self) -> Report:
         stats = self._stats.latest
         if self._unavailable:
             return Report(alive=False, kv_capacity_tokens=stats.kv_capacity_tokens)
-        with suppress(RuntimeError):  # no loop runs yet
-            self._start_watchdog()
-        # An idle engine sends no statistics, so its last ones are believed only as far as requests remain.
-        live = len(self._open)
-        waiting = max(min(stats.queued, live), live - self.description.max_batch_size)
+        with suppress(RuntimeError):  # No event loop runs yet.
+            self._attach_to_loop()
+        if not self._open:
+            # An idle engine sends no statistics, so its last ones are out of date.
+            return Report(kv_capacity_tokens=stats.kv_capacity_tokens)
+
+        # Each of these counts can only miss running requests. The statistics lag, may be off, and cover one
+        # pipeline stage. A request gets no response during its prefill.
+        running = max(stats.scheduled, self._thread.answered - stats.paused)
+        running = min(running, len(self._open))
         return Report(
-            running=live - waiting,
-            waiting=waiting,
-            kv_used_tokens=stats.kv_used_tokens if live else 0,
+            running=running,
+            waiting=len(self._open) - running,
+            kv_used_tokens=stats.kv_used_tokens,
             kv_capacity_tokens=stats.kv_capacity_tokens,
         )
 
@@ -82,137 +85,101 @@ class TrtllmEngine:
             self._closing = asyncio.create_task(self._shut_down())
         await asyncio.shield(self._closing)
 
-    # One request
+    # Requests
 
-    async def _serve(self, request: Request, stream: Stream) -> None:
-        try:
-            self._submitter.check(request)
-            if request.constraint:
-                await self._constraints.check(request.constraint)
-            generated = await self._relay(request, stream)
-            if not stream.ended:
-                await self._relay(request, stream, generated)
-        except EngineError as error:
-            stream.fail(error)
-        except Exception as error:
-            logger.exception("A request failed in the TensorRT-LLM adapter")
-            stream.fail(EngineError(f"The TensorRT-LLM adapter failed: {error!r}"))
+    def _submit(self, request: Request) -> Stream:
+        if self._unavailable:
+            return _failed(EngineUnavailable(self._unavailable))
 
-    async def _relay(self, request: Request, stream: Stream, generated: Sequence[int] = ()) -> list[int]:
-        """Submit, and pass on steps. If the stream is left open, returns the tokens to continue from."""
-        submitter = self._submitter
-        wanted = request.sampling.max_tokens - len(generated)
-        limit = wanted if generated else submitter.masked_tokens(request) or wanted
-        ending, end_id = submitter.ending_ids(request), submitter.end_id(request)
-        read = ResultReader(request, ending, end_id, limit, first=not generated).read
-        result = self._submit(request, generated)
-        self._submitted += 1
-        try:
-            while True:
-                for _ in range(BURST):
-                    try:
-                        await result.__anext__()
-                    except Exception as error:
-                        raise self._failure(error) from error
-                    self._responses += 1
-                    if (step := read(result)) is None:
-                        continue
-                    if step.finish is None:
-                        stream.put(step)
-                        continue
-                    tokens: list[int] = result.outputs[0].token_ids[:limit]
-                    if step.finish == "length" and len(tokens) == limit < wanted:
-                        step.finish = None
-                    stream.put(step)
-                    return tokens
-                await asyncio.sleep(0)
-        finally:
-            self._submitted -= 1
-            self._abort(result)
+        def abort() -> None:
+            self._open.discard(stream)
+            if not self._unavailable:
+                self._thread.abort(stream)
 
-    def _submit(self, request: Request, generated: Sequence[int]) -> Any:
-        try:
-            arguments = self._submitter.prepare(request, generated)
-        except ValueError as error:
-            raise RequestRejected(f"TensorRT-LLM refused the request: {error}") from error
-        if not self._healthy():  # a send to a dead worker can block the loop
-            raise self._die("its health check failed")
-        try:
-            return self._submitter.submit(arguments)
-        except Exception as error:
-            # A dead worker's own exception, of any type, can surface here.
-            if isinstance(error, ValueError | self._submitter.request_error) and self._healthy():
-                raise RequestRejected(f"TensorRT-LLM refused the request: {error}") from error
-            raise self._die(repr(error)) from error
+        stream = Stream(abort)
+        self._open.add(stream)
+        self._thread.submit(request, stream)
+        return stream
 
-    def _failure(self, error: Exception) -> EngineError:
-        if not isinstance(error, self._submitter.request_error):
-            return self._die(repr(error))
-        if str(error).startswith("Guided decoding error"):
-            return RequestRejected(str(error))
-        return EngineError(f"TensorRT-LLM failed the request: {error}")
+    def _submit_in_two_parts(self, request: Request, masked: int) -> Stream:
+        """Honour `min_tokens`: generate that many tokens with no ending id possible, and then the rest."""
+        continuation = Continuation(request, engine_reads_earlier_tokens=True)
+        continuation.run(
+            lambda part: self._submit(without_ending(part)),
+            pause_after=masked,
+            on_pause=lambda: continuation.run(self._submit),
+        )
+        return continuation.stream
 
-    def _abort(self, result: Any) -> None:
-        """Nothing is read afterwards: a request that was still queued never gets another response."""
-        if result.finished or self._unavailable:  # shutting down aborts whatever is left
+    def _deliver(self, batch: Batch) -> None:
+        for stream, outcome in batch:
+            try:
+                if isinstance(outcome, Step):
+                    if outcome.finish:
+                        self._open.discard(stream)
+                    stream.put(outcome)
+                else:
+                    self._fail(stream, outcome)
+            except Exception as error:
+                logger.exception("The reader of a TensorRT-LLM stream failed")
+                self._abandon(stream, error)
+
+    def _fail(self, stream: Stream, error: EngineError) -> None:
+        if isinstance(error, EngineUnavailable):
+            self._die(str(error))
             return
-        try:
-            result.abort()
-        except Exception as error:
-            logger.warning("Cannot abort a TensorRT-LLM request: %r", error)
+        if isinstance(error, PromptTooLong) and error.limit < self.description.context_length:
+            logger.warning("TensorRT-LLM has shortened the context to %d tokens", error.limit)
+            self.description = replace(self.description, context_length=error.limit)
+        self._open.discard(stream)
+        stream.fail(error)
+
+    def _abandon(self, stream: Stream, error: Exception) -> None:
+        """End a request whose reader raised, so that the rest of the batch is still delivered."""
+        self._open.discard(stream)
+        if not self._unavailable:
+            self._thread.abort(stream)
+        with suppress(Exception):  # This calls the same reader again.
+            stream.fail(EngineError(f"The TensorRT-LLM adapter failed: {error!r}"))
 
     # The engine's life
 
-    def _healthy(self) -> bool:
-        """The call is private, missing from early releases, and in 1.2 may vouch for a dead engine."""
-        check = getattr(self._llm, "_check_health", None)
-        try:
-            return check is None or bool(check())
-        except Exception:
-            logger.exception("TensorRT-LLM's health check raised")
-            return False
+    def _attach_to_loop(self) -> None:
+        """The engine was built before the event loop ran, so this happens at its first use."""
+        if self._watching is not None and not self._watching.done():
+            return
+        loop = asyncio.get_running_loop()
 
-    def _start_watchdog(self) -> None:
-        if self._watchdog is None or self._watchdog.done():
-            self._watchdog = asyncio.get_running_loop().create_task(self._watch())
+        def send_batch(batch: Batch) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._deliver, batch)
 
-    async def _watch(self) -> None:
-        """Only progress resets the clock, so clients that give up and retry cannot hide a hang.
+        async def watch() -> None:
+            self._die(await self._watchdog.wait_for_death())
 
-        It counts ticks, not elapsed time, so a pause of this process is not blamed on the engine.
-        """
-        interval = min(WATCH_INTERVAL, self._stall_timeout / 4)
-        seen, stalled = (0, 0), 0.0
-        while True:
-            await asyncio.sleep(interval)
-            progress = (self._responses, self._stats.latest.prefill_tokens)
-            if progress != seen:
-                seen, stalled = progress, 0.0
-            elif self._submitted:
-                stalled += interval
-            if stalled > self._stall_timeout:
-                self._die(f"it made no progress for {self._stall_timeout:g} s")
-            elif not self._healthy():
-                self._die("its health check failed")
+        self._thread.send_batch = send_batch
+        self._watching = loop.create_task(watch())
 
-    def _die(self, cause: str) -> EngineUnavailable:
-        message = f"TensorRT-LLM has stopped working: {cause}."
+    def _die(self, cause: str) -> None:
         if not self._unavailable:
+            message = f"TensorRT-LLM has stopped working: {cause}."
             logger.error("%s", message)
-        self._become_unavailable(message)
-        return EngineUnavailable(message)
+            self._become_unavailable(message)
 
     def _become_unavailable(self, message: str) -> None:
-        self._unavailable = self._unavailable or message
-        if self._watchdog:
-            self._watchdog.cancel()
-        for task, stream in list(self._open.items()):
-            task.cancel()
-            stream.fail(EngineUnavailable(self._unavailable))
+        if self._unavailable:
+            return
+        self._unavailable = message
+        self._thread.stop()
+        if self._watching:
+            self._watching.cancel()
+        while self._open:
+            self._open.pop().fail(EngineUnavailable(message))
 
     async def _shut_down(self) -> None:
         def stop() -> None:
             self._stats.stop()
+            self._thread.join()  # `shutdown` uses the same socket as the thread does.
             try:
                 self._llm.shutdown()
             except Exception as error:
@@ -220,8 +187,15 @@ class TrtllmEngine:
 
         stopping = in_daemon_thread(stop, "trtllm-shutdown")
         try:
-            await asyncio.wait([asyncio.wrap_future(stopping)], timeout=SHUTDOWN_TIMEOUT)
+            if not self._watchdog.found_thread_blocked:
+                await asyncio.wait([asyncio.wrap_future(stopping)], timeout=SHUTDOWN_TIMEOUT)
         finally:
             if not stopping.done():
                 logger.error("TensorRT-LLM has not shut down; its GPU memory may stay in use until exit")
                 force_exit_if_stuck(stopping)
+
+
+def _failed(error: EngineError) -> Stream:
+    stream = Stream()
+    stream.fail(error)
+    return stream

@@ -2,18 +2,62 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
 from engine.errors import StartupError
+from engine.files import read_json_object
 from engine.trtllm.library import installed_version
 
-# Earlier workers load config.json with remote code trusted, whatever the constructor was told. The change
-# was made during the 1.3 pre-releases, and this is the first one that is known to be later than it.
+# The first release that is known to heed `trust_remote_code=False`. An earlier release's worker loads
+# config.json with remote code trusted, whatever the constructor was told.
 HEEDS_TRUST_REMOTE_CODE = Version("1.3.0rc22")
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    config: Mapping[str, Any]  # the whole model's; empty if the folder has none
+    build_config: Mapping[str, Any] | None = None  # set for a prebuilt TensorRT engine
+    mistral_format: bool = False  # `config` is then params.json
+
+    @property
+    def text_config(self) -> Mapping[str, Any]:
+        """The language model's part of the configuration."""
+        return self.config.get("text_config") or self.config.get("llm_config") or self.config
+
+    @property
+    def has_latent_attention(self) -> bool:
+        """Whether the model uses MLA, as DeepSeek and Kimi do."""
+        return bool(self.text_config.get("kv_lora_rank"))
+
+    @property
+    def has_sliding_window(self) -> bool:
+        config = self.text_config
+        if config.get("attention_chunk_size"):
+            return True
+        return bool(config.get("sliding_window")) and config.get("use_sliding_window") is not False
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether some layers keep a recurrent state in place of a KV cache, as in Nemotron-H."""
+        config = self.text_config
+        if config.get("model_type") in ("nemotron_h", "qwen3_next"):
+            return True
+        return "hybrid_override_pattern" in config or "linear_attention" in (config.get("layer_types") or ())
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """A folder in no format that we know is not refused here: the engine may have a loader for it."""
+    if (folder / "params.json").is_file() and not (folder / "config.json").is_file():
+        return Checkpoint(read_json_object(folder / "params.json"), mistral_format=True)
+    config = read_json_object(folder / "config.json", missing_ok=True)
+    if "pretrained_config" in config:
+        return Checkpoint(config["pretrained_config"], config.get("build_config"))
+    return Checkpoint(config)
 
 
 def check_checkpoint(folder: Path, trust_remote_code: bool) -> None:
@@ -21,9 +65,10 @@ def check_checkpoint(folder: Path, trust_remote_code: bool) -> None:
 
     It reads no weights, so it can be called before they are downloaded.
     """
-    auto_map = read_model_config(folder).get("auto_map")
+    checkpoint = read_checkpoint(folder)
+    auto_map = checkpoint.config.get("auto_map")
     has_config_code = isinstance(auto_map, dict) and "AutoConfig" in auto_map
-    if trust_remote_code or not has_config_code:
+    if trust_remote_code or not has_config_code or checkpoint.build_config is not None:
         return
     version = installed_version()
     if version < HEEDS_TRUST_REMOTE_CODE:
@@ -31,12 +76,3 @@ def check_checkpoint(folder: Path, trust_remote_code: bool) -> None:
             f"This model's config.json names Python code of its own, which TensorRT-LLM {version} always "
             f"runs. Add --trust-remote-code if you trust it, or use {HEEDS_TRUST_REMOTE_CODE} or later."
         )
-
-
-def read_model_config(folder: Path) -> dict[str, Any]:
-    """Empty for a folder without one: some checkpoint formats have none, and the engine is the judge."""
-    path = folder / "config.json"
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"Cannot read {path}: {error}.") from error

@@ -4,49 +4,101 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import get_args
 
 from packaging.version import Version
 
-from engine.protocol import Feature
+from engine.protocol import ConstraintKind, Feature
 from engine.trtllm.library import Library
 from engine.trtllm.options import LlmOptions
 
-# The default sampler gained seeds, min_p and penalties one by one during the 1.3 pre-releases. This is the
-# first release taken to have them all; for an earlier one, refusing is better than ignoring.
-COMPLETE_SAMPLER = Version("1.3.0rc29")
+# The default sampler gained these one by one during the 1.3 pre-releases. Each is the first release that is
+# known to have its feature. For an earlier one, refusing is better than ignoring.
+HAS_PENALTIES_AND_MIN_P = Version("1.3.0rc26")
+HAS_PROMPT_LOGPROBS = Version("1.3.0rc26")
+HAS_SEEDS = Version("1.3.0rc29")
 
-_CONSTRAINTS: Mapping[str | None, frozenset[Feature]] = {
-    None: frozenset(),
-    "xgrammar": frozenset({"json_schema", "regex", "grammar", "structural_tag"}),
-    "llguidance": frozenset({"json_schema", "regex"}),  # its grammars are Lark, and ours are EBNF
-}
+CONSTRAINT_KINDS: tuple[Feature, ...] = get_args(ConstraintKind)
+_PENALTIES: tuple[Feature, ...] = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_LOGPROBS: tuple[Feature, ...] = ("logprobs", "prompt_logprobs")
+_FILE = "the file given to --extra-llm-api-options"
 
 
 @dataclass(frozen=True, slots=True)
 class Abilities:
-    features: frozenset[Feature]
-    scores_every_token: bool  # otherwise a token has a logprob only if it is among the top ones asked for
-    counts_min_tokens: bool  # otherwise the prompt may count towards `min_tokens`
-    needs_seed: bool  # without one, every request draws the same numbers
+    remedies: Mapping[Feature, str]  # for each missing feature, the option or release that provides it
+    scores_every_token: bool  # If not, a token has a logprob only if it is among the top ones asked for.
+    counts_min_tokens: bool  # If not, the prompt may count towards `min_tokens`.
+    needs_seed: bool  # If so, every request without a seed draws the same random numbers.
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        return frozenset(get_args(Feature)).difference(self.remedies)
 
 
-def detect(library: Library, plan: LlmOptions) -> Abilities:
-    cpp_sampler = plan.prebuilt or plan.limits.sampler_type == "TRTLLMSampler"
-    complete = cpp_sampler or library.version >= COMPLETE_SAMPLER
-    scores_every_token = "logprobs_mode" in library.sampling_fields  # one change brought both
+def detect(library: Library, options: LlmOptions) -> Abilities:
+    cpp_sampler = options.prebuilt or options.limits.sampler_type == "TRTLLMSampler"
+    scores_every_token = "logprobs_mode" in library.sampling_fields  # One upstream change brought both.
 
-    features: set[Feature] = {"top_p", "top_k", "stop_token_ids", "ignore_eos"}
-    features |= _CONSTRAINTS[plan.limits.guided_decoding_backend]
-    # Speculative decoding brings samplers of its own, which leave out more, each in its own way.
-    if plan.limits.speculative_config is None:
-        features |= {"logit_bias", "min_tokens"}
-        if complete:
-            features |= {"seed", "min_p", "repetition_penalty"}
-        if complete and "prompt_ignore_length" in library.sampling_fields:
-            features |= {"presence_penalty", "frequency_penalty"}
-        # The C++ sampler gives no alternatives, and aborting a stream with logprobs can crash TensorRT.
-        if not cpp_sampler:
-            features.add("logprobs")
-        if not cpp_sampler and scores_every_token:
-            features.add("prompt_logprobs")
-    return Abilities(frozenset(features), scores_every_token, complete, needs_seed=cpp_sampler)
+    remedies = _missing_constraints(options)
+    if not scores_every_token:
+        remedies["prompt_logprobs"] = _newer_release(HAS_PROMPT_LOGPROBS, library)
+    if "prompt_ignore_length" not in library.sampling_fields:
+        # Without that field, these two penalties would count the prompt.
+        remedies["presence_penalty"] = _newer_release(HAS_PENALTIES_AND_MIN_P, library)
+        remedies["frequency_penalty"] = remedies["presence_penalty"]
+    if cpp_sampler:
+        remedies |= _missing_from_cpp_sampler(options, scores_every_token)
+    else:
+        remedies = _missing_from_default_sampler(library) | remedies
+    if options.limits.speculative_config is not None:
+        # Each speculative mode has a sampler of its own, which leaves out some of these.
+        lost: tuple[Feature, ...] = ("logit_bias", "min_tokens", "seed", "min_p", *_PENALTIES, *_LOGPROBS)
+        for feature in lost:
+            remedy = f"Speculative decoding rules it out: remove speculative_config from {_FILE}."
+            remedies[feature] = f"{remedy} {remedies.get(feature, '')}".strip()
+
+    # The default sampler stopped counting the prompt in `min_tokens` before it gained the penalties.
+    counts_min_tokens = cpp_sampler or library.version >= HAS_PENALTIES_AND_MIN_P
+    return Abilities(remedies, scores_every_token, counts_min_tokens, needs_seed=cpp_sampler)
+
+
+def _missing_constraints(options: LlmOptions) -> dict[Feature, str]:
+    remedy = f'Set "guided_decoding_backend: xgrammar" in {_FILE}.'
+    if options.limits.guided_decoding_backend is None:
+        return dict.fromkeys(CONSTRAINT_KINDS, remedy)
+    if options.limits.guided_decoding_backend == "llguidance":
+        # The engine gives llguidance no structural tags, and its grammars are Lark where ours are EBNF.
+        return {"grammar": remedy, "structural_tag": remedy}
+    return {}
+
+
+def _missing_from_default_sampler(library: Library) -> dict[Feature, str]:
+    first_releases: dict[Feature, Version] = {"seed": HAS_SEEDS, "min_p": HAS_PENALTIES_AND_MIN_P}
+    first_releases |= dict.fromkeys(_PENALTIES, HAS_PENALTIES_AND_MIN_P)
+    remedies = {}
+    for feature, release in first_releases.items():
+        if library.version >= release:
+            continue
+        remedies[feature] = _newer_release(release, library)
+        if library.is_1_2:
+            remedies[feature] += f' On this one, set "sampler_type: TRTLLMSampler" in {_FILE}.'
+    return remedies
+
+
+def _missing_from_cpp_sampler(options: LlmOptions, scores_every_token: bool) -> dict[Feature, str]:
+    """That sampler gives no alternatives, and aborting a stream with logprobs can crash a prebuilt engine."""
+    if options.prebuilt:
+        remedy = "Serve the checkpoint that this TensorRT engine was built from."
+    else:
+        remedy = f"Remove sampler_type from {_FILE}."
+    if scores_every_token:
+        return dict.fromkeys(_LOGPROBS, remedy)
+    return {
+        "logprobs": remedy,
+        "prompt_logprobs": f"{remedy} It also needs TensorRT-LLM {HAS_PROMPT_LOGPROBS} or later.",
+    }
+
+
+def _newer_release(release: Version, library: Library) -> str:
+    return f"TensorRT-LLM {release} and later have it, and this server runs {library.version}."

@@ -22,6 +22,28 @@ class Library:
     api: Any  # the module `tensorrt_llm.llmapi`
     sampling_fields: frozenset[str]
 
+    @property
+    def is_1_2(self) -> bool:
+        return self.version.release[:2] == (1, 2)
+
+    def fatal_errors(self) -> tuple[type[Exception], ...]:
+        """The exceptions that mean that the engine is dead. Release 1.2 has only the first."""
+        executor = import_module("tensorrt_llm.executor")
+        names = ("CppExecutorError", "EngineDeadError")
+        return tuple(getattr(executor, name) for name in names if hasattr(executor, name))
+
+    def reads_mistral_format(self) -> bool:
+        """The loader for Mistral's format was added during the 1.2 pre-releases.
+
+        Its module is private and may move, so later releases are taken to have it.
+        """
+        if not self.is_1_2:
+            return True
+        try:
+            return find_spec("tensorrt_llm._torch.models.checkpoints.mistral") is not None
+        except ImportError:
+            return False
+
     def llm_class(self, prebuilt: bool) -> Any:
         if not prebuilt:
             return self.api.LLM
@@ -33,10 +55,10 @@ class Library:
                 "Serve the Hugging Face checkpoint that it was built from, or use TensorRT-LLM 1.2."
             ) from error
 
-    def read_options(self, options: dict[str, Any], path: str) -> dict[str, Any]:
-        """`options` plus those in a YAML file, whose blocks become the library's config objects."""
+    def read_options(self, keywords: dict[str, Any], path: str) -> dict[str, Any]:
+        """`keywords` plus those in a YAML file, whose blocks become the library's config objects."""
         merge = import_module("tensorrt_llm.llmapi.llm_utils").update_llm_args_with_extra_options
-        return dict(merge(options, path))
+        return dict(merge(keywords, path))
 
 
 def require_installed() -> None:
@@ -58,16 +80,18 @@ def installed_version() -> Version:
 
 def import_library() -> Library:
     """Slow: this loads torch and starts MPI."""
-    os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")  # newer releases report to NVIDIA otherwise
+    os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")  # Newer releases report usage to NVIDIA otherwise.
     try:
         package = import_module("tensorrt_llm")
         api = import_module("tensorrt_llm.llmapi")
     except (ImportError, OSError, RuntimeError) as error:
+        reason = " ".join(str(error).split())
         raise StartupError(
-            f"TensorRT-LLM is installed but does not import ({' '.join(str(error).split())}). "
+            f"TensorRT-LLM is installed but does not import ({reason}). "
             "It needs an NVIDIA driver, CUDA and MPI: see docs/tensorrt-llm.md."
         ) from error
     version = Version(package.__version__)
     if version < OLDEST:
         raise StartupError(f"TensorRT-LLM {version} is too old. Install 1.2 or later.")
-    return Library(version, api, frozenset(field.name for field in dataclasses.fields(api.SamplingParams)))
+    sampling_fields = frozenset(field.name for field in dataclasses.fields(api.SamplingParams))
+    return Library(version, api, sampling_fields)

@@ -5,67 +5,101 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
+
+from engine.threads import in_daemon_thread
 
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.25  # seconds between reads
-# A read ends only after this much silence, so it must be shorter than a step. Zero is an error.
-_SILENCE = 0.001
+# A read ends after this many seconds with no new row, so it must be shorter than a step. Zero is an error.
+_READ_TIMEOUT = 0.001
+_STOP_TIMEOUT = 1.0  # seconds
+
+Row = Mapping[str, Any]  # one rank's statistics of one step; every key is optional
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    queued: int = 0
+    """The engine's latest step, added up over its data-parallel ranks."""
+
+    scheduled: int = 0  # requests that took part in the step
+    paused: int = 0  # requests that had begun, and were evicted from the KV cache
     kv_used_tokens: int = 0
     kv_capacity_tokens: int = 0
-    prefill_tokens: int = 0  # since the start: it shows that a long prompt is being worked on
+    prefill_tokens: int = 0  # computed since the start
 
 
 class StatsPoller:
     """Both of the library's calls for statistics block, so this reads on a thread of its own."""
 
-    def __init__(self, llm: Any, enabled: bool) -> None:
-        self.latest = Snapshot(kv_capacity_tokens=_capacity(llm))
+    def __init__(self, llm: Any) -> None:
+        self.rank_capacity_tokens = _stated_capacity(llm)  # one rank's KV cache; 0 while it is unknown
+        self.latest = Snapshot(kv_capacity_tokens=self.rank_capacity_tokens)
+        self._llm = llm
+        self._rows: dict[int, Row] = {}  # the latest of each rank
+        self._warned = False
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._poll, args=(llm,), name="trtllm-stats", daemon=True)
-        if enabled:
-            self._thread.start()
+        self._polling: Future[None] | None = None
+
+    def start(self) -> None:
+        self._polling = in_daemon_thread(self._poll, "trtllm-stats")
 
     def stop(self) -> None:
-        """Blocks briefly, so that the engine is not shut down under a read."""
+        """Blocks briefly, so that the engine is not shut down during a read."""
         self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join(1.0)
+        if self._polling:
+            wait([self._polling], _STOP_TIMEOUT)
 
-    def _poll(self, llm: Any) -> None:
-        warned = False
+    def read(self) -> None:
+        """Take the rows that the engine has. Blocks. After `start`, only the poller's thread calls this."""
+        try:
+            rows = self._llm.get_stats(timeout=_READ_TIMEOUT)
+            if rows:
+                self._update(rows)
+        except Exception as error:  # Serving goes on without statistics.
+            if not self._warned:
+                logger.warning("Cannot read TensorRT-LLM's statistics: %r", error)
+            self._warned = True
+
+    def _poll(self) -> None:
         while not self._stopping.wait(INTERVAL):
-            try:
-                if steps := llm.get_stats(timeout=_SILENCE):
-                    self.latest = _updated(self.latest, steps)
-            except Exception as error:  # serving goes on without them
-                if not warned:
-                    logger.warning("Cannot read TensorRT-LLM's statistics: %r", error)
-                warned = True
+            self.read()
+
+    def _update(self, rows: list[Row]) -> None:
+        prefill_tokens = self.latest.prefill_tokens
+        for row in rows:
+            prefill_tokens += _batching(row, "numCtxTokens")
+            self._rows[row.get("attentionDpRank") or 0] = row
+
+        ranks = self._rows.values()
+        capacities = [_kv_tokens(row, "maxNumBlocks") for row in ranks]
+        self.rank_capacity_tokens = self.rank_capacity_tokens or max(capacities)
+        self.latest = Snapshot(
+            scheduled=sum(_batching(row, "numScheduledRequests") for row in ranks),
+            paused=sum(_batching(row, "numPausedRequests") for row in ranks),
+            kv_used_tokens=sum(_kv_tokens(row, "usedNumBlocks") for row in ranks),
+            kv_capacity_tokens=sum(capacities) or self.latest.kv_capacity_tokens,
+            prefill_tokens=prefill_tokens,
+        )
 
 
-def _capacity(llm: Any) -> int:
-    """Only newer releases tell it before the first step."""
+def _stated_capacity(llm: Any) -> int:
+    """Only newer releases have this call."""
     try:
         return int(llm.get_kv_cache_capacity().get("maxNumTokens", 0))
     except Exception:
         return 0
 
 
-def _updated(earlier: Snapshot, steps: list[Mapping[str, Any]]) -> Snapshot:
-    cache = steps[-1].get("kvCacheStats") or {}
-    block = cache.get("tokensPerBlock") or 0
-    prefilled = sum((step.get("inflightBatchingStats") or {}).get("numCtxTokens") or 0 for step in steps)
-    return Snapshot(
-        queued=steps[-1].get("numQueuedRequests") or 0,
-        kv_used_tokens=block * (cache.get("usedNumBlocks") or 0),
-        kv_capacity_tokens=block * (cache.get("maxNumBlocks") or 0) or earlier.kv_capacity_tokens,
-        prefill_tokens=earlier.prefill_tokens + prefilled,
-    )
+def _batching(row: Row, key: str) -> int:
+    batching = row.get("inflightBatchingStats") or {}
+    return batching.get(key) or 0
+
+
+def _kv_tokens(row: Row, key: str) -> int:
+    cache = row.get("kvCacheStats") or {}
+    blocks = cache.get(key) or 0
+    return blocks * (cache.get("tokensPerBlock") or 0)

@@ -1,75 +1,88 @@
-"""From one of our requests to calls of `generate_async`."""
+"""From one of our requests to a call of `generate_async`."""
 
 from __future__ import annotations
 
 import random
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from engine.errors import RequestRejected
+from engine.continuation import earlier_tokens
+from engine.errors import PromptTooLong, RequestRejected
 from engine.protocol import Description, Request, Sampling
 from engine.trtllm.features import Abilities
 from engine.trtllm.library import Library
+from engine.trtllm.results import ResultReader
 
 MAX_LOGPROBS = 20
 
 _NEVER = -1e30  # a bias that rules a token out, and unlike minus infinity cannot lead to NaN
-_AS_GOOD_AS_ZERO = 1e-6  # a temperature or top_p; far below it, float32 overflows or rounds to 0
-_GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "grammar": "grammar"}
+# A temperature or top_p up to this is sent as greedy. Far below it, float32 overflows or rounds to 0.
+_AS_GOOD_AS_ZERO = 1e-6
+_GUIDE_FIELDS = {
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
+
+
+def without_ending(request: Request) -> Request:
+    """The request with every ending id biased away, in place of its `min_tokens`."""
+    sampling = request.sampling
+    bias = {**sampling.logit_bias, **dict.fromkeys(sampling.ending_ids, _NEVER)}
+    return replace(request, sampling=replace(sampling, logit_bias=bias, min_tokens=0))
 
 
 class Submitter:
-    """Used on the event loop only: results attach to the caller's loop, and the socket has no lock."""
+    """It never changes, so any thread may use it. Only the `LlmThread` calls `submit`."""
 
     def __init__(
         self,
         library: Library,
         llm: Any,
         abilities: Abilities,
-        description: Description,
+        vocab_size: int,
         adapters: Mapping[str, str],
         tokenizer_eos: int | None,
     ) -> None:
-        self.request_error: type[Exception] = library.api.RequestError
         self._api = library.api
         self._llm = llm
         self._abilities = abilities
-        self._description = description
-        # The engine caches weights by this number, so each stands for one adapter for the engine's life.
-        self._adapters = {name: (number, path) for number, (name, path) in enumerate(adapters.items(), 1)}
+        self._features = abilities.features
+        self._vocab_size = vocab_size
+        self._adapter_folders = adapters
+        # The engine caches an adapter's weights by its number, so a number never changes its meaning.
+        self._adapter_numbers = {name: number for number, name in enumerate(adapters, 1)}
         self._tokenizer_eos = tokenizer_eos
 
-    def check(self, request: Request) -> None:
-        """Refuse what the engine would ignore in silence, or what could harm other requests."""
-        description, prompt, sampling = self._description, request.prompt_ids, request.sampling
-        longest = min(
-            description.max_prompt_tokens or description.context_length, description.context_length - 1
-        )
-        if not 0 < len(prompt) <= longest:
-            raise RequestRejected(f"The prompt has {len(prompt)} tokens; this engine takes 1 to {longest}.")
-        named = [*sampling.logit_bias, *sampling.ending_ids]
-        if named and not 0 <= min(named) <= max(named) < description.vocab_size:
-            raise RequestRejected(f"Token ids must be between 0 and {description.vocab_size - 1}.")
-        if request.adapter is not None and request.adapter not in self._adapters:
+    def check(self, request: Request, description: Description) -> None:
+        """Refuse what the engine would silently ignore, or what could harm other requests."""
+        sampling = request.sampling
+        prompt_length = len(request.prompt_ids)
+        longest_prompt = description.context_length - 1
+        if description.max_prompt_tokens:
+            longest_prompt = min(longest_prompt, description.max_prompt_tokens)
+        if not prompt_length:
+            raise RequestRejected("The prompt is empty.")
+        if prompt_length > longest_prompt:
+            raise PromptTooLong(longest_prompt + 1, prompt_length)
+
+        named_ids = [*sampling.logit_bias, *sampling.ending_ids]
+        if not all(0 <= token < self._vocab_size for token in named_ids):
+            raise RequestRejected(f"Token ids must be between 0 and {self._vocab_size - 1}.")
+        if request.adapter is not None and request.adapter not in self._adapter_numbers:
             raise RequestRejected(f"There is no adapter named {request.adapter}.")
         if request.constraint and request.constraint.kind not in description.features:
             raise RequestRejected(f"This engine cannot enforce a {request.constraint.kind}.")
-        if request.constraint and self.masked_tokens(request):
+
+        masked = self.masked_tokens(request)
+        if masked and request.constraint:
             raise RequestRejected("This engine cannot combine min_tokens with a constraint on the output.")
-
-    def ending_ids(self, request: Request) -> frozenset[int]:
-        ending = request.sampling.ending_ids
-        if request.constraint and self._tokenizer_eos is not None:
-            return ending | {self._tokenizer_eos}  # in 1.2, a grammar can end on no other
-        return ending
-
-    def end_id(self, request: Request) -> int:
-        """The one ending id that the engine treats as the end of text. The others are its stop ids."""
-        own, eos = request.sampling.eos_token_ids, self._tokenizer_eos
-        if own and eos not in own and not (request.constraint and eos is not None):
-            return own[0]
-        return eos or 0
+        # The masked tokens become part of a second prompt.
+        if 0 < masked < sampling.max_tokens and prompt_length + masked > longest_prompt:
+            raise RequestRejected(f"The prompt and min_tokens may add up to {longest_prompt} tokens here.")
 
     def masked_tokens(self, request: Request) -> int:
         """How many tokens must come from a first submission that has every ending id biased away.
@@ -77,101 +90,143 @@ class Submitter:
         The engine's own `min_tokens` holds back `end_id` only, and older releases count the prompt in it.
         """
         sampling = request.sampling
-        if not sampling.min_tokens or not (ending := self.ending_ids(request)):
+        if not sampling.min_tokens:
             return 0
-        if (
-            self._abilities.counts_min_tokens
-            and ending == {self.end_id(request)}
-            and self._heeds_eos(request)
-        ):
+        ending_ids = self._ending_ids(request)
+        if not ending_ids:
+            return 0
+        only_end_id = ending_ids == {self._end_id(request)} and self._heeds_end_id(request)
+        if only_end_id and self._abilities.counts_min_tokens:
             return 0
         return min(sampling.min_tokens, sampling.max_tokens)
 
-    def prepare(self, request: Request, generated: Sequence[int] = ()) -> dict[str, Any]:
-        """The arguments that start `request`, or that continue it after its masked tokens."""
-        sampling = request.sampling
-        masked = 0 if generated else self.masked_tokens(request)
-        end_id, ending = self.end_id(request), self.ending_ids(request)
-        fields = {
-            "max_tokens": masked or sampling.max_tokens - len(generated),
-            "end_id": end_id,
-            "ignore_eos": not self._heeds_eos(request),
-            "stop_token_ids": sorted(ending - {end_id} if self._heeds_eos(request) else ending) or None,
-            "include_stop_str_in_output": True,  # or a stop id is cut from the tokens
-            "detokenize": False,
-            **self._choice(sampling, continued=bool(generated)),
-            **self._penalties(request),
-            **self._logprobs(sampling, continued=bool(generated)),
-        }
-        if sampling.min_tokens and ending and not masked and not generated:
-            fields["min_tokens"] = sampling.min_tokens
-        if bias := {**sampling.logit_bias, **dict.fromkeys(ending if masked else (), _NEVER)}:
-            fields["embedding_bias"] = self._dense(bias)
-        if constraint := request.constraint:
-            guide = {_GUIDE_FIELDS.get(constraint.kind, constraint.kind): constraint.source}
-            fields["guided_decoding"] = self._api.GuidedDecodingParams(**guide)
-
-        arguments = {
-            "inputs": [*request.prompt_ids, *generated],
-            "sampling_params": self._api.SamplingParams(**fields),
-            "streaming": True,
-            # A prefix that comes from the cache is not scored again.
-            "cache_salt": uuid.uuid4().hex if "prompt_logprobs" in fields else request.cache_salt or None,
-        }
-        if request.adapter is not None:
-            arguments["lora_request"] = self._api.LoRARequest(
-                request.adapter, *self._adapters[request.adapter]
-            )
+    def prepare(self, request: Request) -> dict[str, Any]:
+        """The arguments of `generate_async`."""
+        try:
+            arguments = {
+                "inputs": list(request.prompt_ids),
+                "sampling_params": self._sampling_params(request),
+                "streaming": True,
+                "cache_salt": request.cache_salt or None,
+            }
+            if request.adapter is not None:
+                number = self._adapter_numbers[request.adapter]
+                folder = self._adapter_folders[request.adapter]
+                arguments["lora_request"] = self._api.LoRARequest(request.adapter, number, folder)
+        except ValueError as error:
+            raise RequestRejected(f"TensorRT-LLM refused the request: {error}") from error
+        if request.sampling.prompt_logprobs is not None:
+            # The engine does not score a prefix that comes from its cache, so this prompt must share none.
+            arguments["cache_salt"] = uuid.uuid4().hex
         return arguments
 
     def submit(self, arguments: Mapping[str, Any]) -> Any:
         return self._llm.generate_async(**arguments)
 
-    def _heeds_eos(self, request: Request) -> bool:
-        return not request.sampling.ignore_eos and self.end_id(request) in self.ending_ids(request)
+    def reader(self, request: Request) -> ResultReader:
+        return ResultReader(request, self._ending_ids(request), self._end_id(request))
 
-    def _choice(self, sampling: Sampling, continued: bool) -> dict[str, Any]:
-        if min(sampling.temperature, sampling.top_p) <= _AS_GOOD_AS_ZERO or sampling.top_k == 1:
-            return {"temperature": 0.0, "top_k": 1}  # a top_p of 0 would fail
-        # With none of these three given, the engine would be greedy.
-        fields: dict[str, Any] = {
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k if sampling.top_k < self._description.vocab_size else 0,
+    # How a request ends
+
+    def _ending_ids(self, request: Request) -> frozenset[int]:
+        ending_ids = request.sampling.ending_ids
+        if request.constraint and self._tokenizer_eos is not None:
+            # In 1.2, a grammar can end only on the tokenizer's EOS.
+            return ending_ids | {self._tokenizer_eos}
+        return ending_ids
+
+    def _end_id(self, request: Request) -> int:
+        """The one ending id that the engine treats as EOS. The others are its stop ids."""
+        model_eos_ids = request.sampling.eos_token_ids
+        tokenizer_eos = self._tokenizer_eos
+        if tokenizer_eos is not None and (request.constraint or tokenizer_eos in model_eos_ids):
+            return tokenizer_eos
+        if model_eos_ids:
+            return model_eos_ids[0]
+        return tokenizer_eos or 0  # The engine needs an id, even one that it is told to ignore.
+
+    def _heeds_end_id(self, request: Request) -> bool:
+        return not request.sampling.ignore_eos and self._end_id(request) in self._ending_ids(request)
+
+    # The fields of `SamplingParams`
+
+    def _sampling_params(self, request: Request) -> Any:
+        sampling = request.sampling
+        fields = {
+            "detokenize": False,
+            **self._ending_fields(request),
+            **self._randomness_fields(sampling),
+            **self._penalty_fields(request),
+            **self._logprob_fields(sampling),
         }
-        if sampling.min_p and "min_p" in self._description.features:
+        if sampling.logit_bias:
+            fields["embedding_bias"] = self._dense_bias(sampling.logit_bias)
+        if request.constraint:
+            guide = {_GUIDE_FIELDS[request.constraint.kind]: request.constraint.source}
+            fields["guided_decoding"] = self._api.GuidedDecodingParams(**guide)
+        return self._api.SamplingParams(**fields)
+
+    def _ending_fields(self, request: Request) -> dict[str, Any]:
+        ending_ids = self._ending_ids(request)
+        end_id = self._end_id(request)
+        heeds_end_id = self._heeds_end_id(request)
+        stop_ids = set(ending_ids)
+        if heeds_end_id:
+            stop_ids.remove(end_id)
+        fields = {
+            "max_tokens": request.sampling.max_tokens,
+            "end_id": end_id,
+            "ignore_eos": not heeds_end_id,
+            "stop_token_ids": sorted(stop_ids) or None,
+            "include_stop_str_in_output": True,  # Otherwise the engine cuts a stop id from the tokens.
+        }
+        if request.sampling.min_tokens and ending_ids:
+            fields["min_tokens"] = request.sampling.min_tokens
+        return fields
+
+    def _randomness_fields(self, sampling: Sampling) -> dict[str, Any]:
+        if min(sampling.temperature, sampling.top_p) <= _AS_GOOD_AS_ZERO or sampling.top_k == 1:
+            return {"temperature": 0.0, "top_k": 1}  # The engine refuses a top_p of 0.
+
+        # These are sent even when they are neutral: with none of the three, the engine is greedy.
+        fields: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        if sampling.top_k < self._vocab_size:
+            fields["top_k"] = sampling.top_k
+        if sampling.min_p and "min_p" in self._features:
             fields["min_p"] = sampling.min_p
         if sampling.seed is not None:
-            fields["seed"] = sampling.seed ^ continued  # a continuation must not draw the same numbers again
+            fields["seed"] = sampling.seed
         elif self._abilities.needs_seed:
             fields["seed"] = random.getrandbits(63)
         return fields
 
-    def _penalties(self, request: Request) -> dict[str, Any]:
-        sampling, features = request.sampling, self._description.features
+    def _penalty_fields(self, request: Request) -> dict[str, Any]:
+        sampling = request.sampling
         fields: dict[str, Any] = {}
-        if sampling.repetition_penalty != 1 and "repetition_penalty" in features:
+        if sampling.repetition_penalty != 1 and "repetition_penalty" in self._features:
             fields["repetition_penalty"] = sampling.repetition_penalty
-        if (sampling.presence_penalty or sampling.frequency_penalty) and "presence_penalty" in features:
+        if (sampling.presence_penalty or sampling.frequency_penalty) and "presence_penalty" in self._features:
             fields["presence_penalty"] = sampling.presence_penalty
             fields["frequency_penalty"] = sampling.frequency_penalty
-            fields["prompt_ignore_length"] = len(request.prompt_ids)
+            fields["prompt_ignore_length"] = len(request.prompt_ids) - earlier_tokens(request)
         return fields
 
-    def _logprobs(self, sampling: Sampling, continued: bool) -> dict[str, Any]:
+    def _logprob_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """A count of 0 is sent as 1, because some releases return nothing for 0."""
         fields = {}
-        if sampling.logprobs is not None:  # on some releases a count of 0 returns nothing
-            fields["logprobs"] = (
-                max(1, sampling.logprobs) if self._abilities.scores_every_token else MAX_LOGPROBS
-            )
-        if sampling.prompt_logprobs is not None and not continued:
+        if sampling.logprobs is not None:
+            if self._abilities.scores_every_token:
+                fields["logprobs"] = max(1, sampling.logprobs)
+            else:
+                fields["logprobs"] = MAX_LOGPROBS  # This gives the sampled token the best chance of a score.
+        if sampling.prompt_logprobs is not None:
             fields["prompt_logprobs"] = max(1, sampling.prompt_logprobs)
         return fields
 
-    def _dense(self, bias: Mapping[int, float]) -> Any:
-        """As wide as the logits, or every running request fails. An array converts faster than a list."""
+    def _dense_bias(self, bias: Mapping[int, float]) -> Any:
+        """A vector of any width but the logits' would fail every running request."""
         import numpy as np
 
-        vector = np.zeros(self._description.vocab_size, np.float32)
+        vector = np.zeros(self._vocab_size, np.float32)  # The library converts an array faster than a list.
         vector[list(bias)] = list(bias.values())
         return vector

@@ -1,42 +1,134 @@
-"""The real command over the stand-in for TensorRT-LLM: what happens when its engine dies."""
+"""The real command and the `openai` SDK, over the stand-in for TensorRT-LLM."""
 
+import json
+import signal
+
+import openai
 import pytest
 
 from tests.support.models import SMOL, model_folder
-from tests.support.server import NAME, spawn, sse_data, wait_until
-from tests.support.trtllm_standin.activate import environment
+from tests.support.server import NAME, spawn, wait_until
+from tests.support.trtllm_standin.activate import PROFILES, environment
 
 pytestmark = pytest.mark.slow
 
-
-def serve_until_death(profile, *arguments):
-    flags = [
-        "--engine",
-        "tensorrt-llm",
-        "--served-model-name",
-        NAME,
-        "--engine-stall-timeout",
-        "3",
-        *arguments,
-    ]
-    return spawn(model_folder(SMOL), *flags, env=environment(profile, step_ms=5, die_after=100))
+HELLO = [{"role": "user", "content": "Hello"}]
+KV_CACHE_TOKENS = 4096  # half of the model's own context
+STALL_TIMEOUT = 30
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}, "days": {"type": "integer"}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
 
 
-def last_event_of_a_long_stream(clients):
-    assert clients.chat(max_tokens=3, ignore_eos=True).json()["usage"]["completion_tokens"] == 3
-    return sse_data(clients.chat(max_tokens=1000, ignore_eos=True, stream=True).text)[-1]
+def serve(profile, *arguments, **switches):
+    flags = ["--engine", "tensorrt-llm", "--served-model-name", NAME, "--engine-stall-timeout", STALL_TIMEOUT]
+    return spawn(model_folder(SMOL), *flags, *arguments, env=environment(profile, **switches))
 
 
-@pytest.mark.parametrize("profile", ["1.2", "1.3+"])
-def test_in_process_the_stream_fails_health_turns_and_the_server_exits(profile):
-    with serve_until_death(profile) as server:
-        assert last_event_of_a_long_stream(server.clients)["error"]["code"] == "service_unavailable"
-        assert server.clients.http.get("/health").status_code == 503
-        assert server.process.wait(60) == 1
+def chat(server, messages=HELLO, **fields):
+    return server.clients.openai.chat.completions.create(model=NAME, messages=messages, **fields)
 
 
-def test_in_a_child_process_the_engine_is_restarted():
-    with serve_until_death("1.3+", "--devices", "0") as server:
-        assert last_event_of_a_long_stream(server.clients)["error"]["code"] == "service_unavailable"
+def long_stream(server, max_tokens=3000):
+    return chat(server, max_tokens=max_tokens, stream=True, extra_body={"ignore_eos": True})
+
+
+def assert_ends_in_an_error_event(stream):
+    with pytest.raises(openai.APIError, match="TensorRT-LLM has stopped working") as failure:
+        list(stream)
+    assert not isinstance(failure.value, openai.APIStatusError)
+    assert failure.value.code == "service_unavailable"
+
+
+class TestServing:
+    @pytest.fixture(scope="class", params=PROFILES)
+    @classmethod
+    def server(cls, request, tmp_path_factory):
+        options = tmp_path_factory.mktemp("options") / "engine.yaml"
+        options.write_text(f"kv_cache_config:\n  max_tokens: {KV_CACHE_TOKENS}\n")
+        # The stand-in loads its tokenizer inside a step, which can outlast a short stall timeout.
+        flags = ["--extra-llm-api-options", options, "--engine-stall-timeout", 300]
+        with serve(request.param, *flags, step_ms=5) as server:
+            server.profile = request.param
+            yield server
+
+    def test_a_streamed_chat_is_the_plain_one(self, server):
+        asked = {"max_tokens": 20, "temperature": 0}
+        chunks = list(chat(server, stream=True, stream_options={"include_usage": True}, **asked))
+        pieces = [chunk.choices[0].delta.content for chunk in chunks[:-1]]
+        assert "".join(filter(None, pieces)) == chat(server, **asked).choices[0].message.content != ""
+        assert (chunks[-2].choices[0].finish_reason, chunks[-1].usage.completion_tokens) == ("length", 20)
+
+    def test_a_tool_call(self, server):
+        tool = {"type": "function", "function": {"name": "forecast", "parameters": SCHEMA}}
+        (choice,) = chat(server, tools=[tool], tool_choice="required", max_tokens=200).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name) == ("tool_calls", "forecast")
+        assert json.loads(call.function.arguments)["city"] in ("Oslo", "Lima")
+
+    def test_a_schema_reply(self, server):
+        wanted = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA, "strict": True}}
+        (choice,) = chat(server, response_format=wanted, max_tokens=200).choices
+        reply = json.loads(choice.message.content)
+        assert (choice.finish_reason, set(reply), type(reply["days"])) == ("stop", {"city", "days"}, int)
+
+    def test_the_context_is_what_the_kv_cache_holds(self, server):
+        (model,) = server.clients.openai.models.list()
+        assert model.max_model_len == KV_CACHE_TOKENS
+        with pytest.raises(openai.BadRequestError) as refusal:
+            server.clients.openai.completions.create(model=NAME, prompt=[9] * 5000)
+        assert refusal.value.code == "context_length_exceeded"
+
+    def test_a_request_that_waits_for_kv_cache_shows_in_the_gauge(self, server):
+        def gauge(name):
+            lines = server.clients.http.get("/metrics").text.splitlines()
+            return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+        with long_stream(server, 4000), long_stream(server, 4000):
+            wait_until(lambda: gauge("trtllm_num_requests_waiting") == 1)
+            assert gauge("trtllm_num_requests_running") == 1
+
+    def test_a_missing_feature_is_refused_with_its_remedy(self, server):
+        if server.profile == "1.2":
+            with pytest.raises(openai.BadRequestError, match=r"1\.3\.0rc26.*sampler_type: TRTLLMSampler"):
+                chat(server, max_tokens=1, presence_penalty=1)
+        else:
+            assert chat(server, max_tokens=1, presence_penalty=1).usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize(("profile", "sends"), [("1.2", True), ("1.2", False), ("1.3+", False)])
+def test_a_killed_worker_fails_the_streams_and_ends_the_process(profile, sends):
+    with serve(profile, step_ms=5, die_after=400) as server:
+        streams = [long_stream(server), long_stream(server)]
+        if sends:
+            wait_until(lambda: "The stand-in's worker has died" in server.log)
+            with pytest.raises(openai.APIError, match="stopped working"):
+                chat(server, max_tokens=1)
+        for stream in streams:
+            assert_ends_in_an_error_event(stream)
+        assert server.process.wait(STALL_TIMEOUT / 3) == 1
+        # Finding the death in either of these ways takes little more than half of the stall timeout.
+        assert ("has not returned" if profile == "1.2" else "EngineDeadError") in server.log
+
+
+def test_sigterm_works_while_a_send_blocks():
+    with serve("1.2", "--shutdown-timeout", 120, step_ms=5, die_after=400) as server:
+        stream, leaver = long_stream(server), long_stream(server)
+        wait_until(lambda: "The stand-in's worker has died" in server.log)
+        leaver.close()  # Its abort blocks.
+        assert server.clients.http.get("/v1/models").status_code == 200
+        server.process.send_signal(signal.SIGTERM)
+        assert_ends_in_an_error_event(stream)
+        assert server.process.wait(STALL_TIMEOUT) == 1
+        assert "Stopping:" in server.log
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_in_a_child_process_the_engine_is_restarted(profile):
+    with serve(profile, "--devices", "0", step_ms=5, die_after=100) as server:
+        assert_ends_in_an_error_event(long_stream(server))
         assert server.clients.http.get("/health").status_code == 200
         wait_until(lambda: server.clients.chat(max_tokens=1).status_code == 200, 120)

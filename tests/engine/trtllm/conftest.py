@@ -1,8 +1,10 @@
+import asyncio
+
 import pytest
 
-from engine.trtllm import stats
+from engine.trtllm import stats, watchdog
 from tests.support.trtllm_standin.activate import PROFILES, standin
-from tests.support.trtllm_standin.rig import Rig, load, write_model
+from tests.support.trtllm_standin.rig import Rig, load, until, write_model
 
 
 @pytest.fixture(params=PROFILES)
@@ -30,10 +32,41 @@ async def start(library, model, monkeypatch):
 
     def start(folder=model, **options):
         engine = load(folder, **options)
-        rigs.append(Rig(engine, library._standin.worker.RECENT[-1]))
+        worker = library._standin.worker.RECENT[-1]
+        worker.calls.clear()  # of start-up's own requests
+        rigs.append(Rig(engine, worker))
         return rigs[-1]
 
     yield start
     for rig in rigs:
         rig.worker.unstuck.set()
         await rig.engine.close()
+
+
+class Clock:
+    """The watchdog's time, which passes only in `advance`."""
+
+    def __init__(self):
+        self._ticks = asyncio.Queue()
+
+    async def sleep(self, seconds):
+        woken = asyncio.get_running_loop().create_future()
+        self._ticks.put_nowait((seconds, woken))
+        await woken
+
+    async def advance(self, rig, seconds):
+        """Stops early if the engine dies. Before each tick, its thread does all the work that it can."""
+        while seconds > 0 and rig.engine.report().alive:
+            tick, woken = await self._ticks.get()
+            idle = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), rig.engine._thread._loop)
+            await until(lambda idle=idle: idle.done() or rig.worker.blocked)
+            seconds -= tick
+            woken.set_result(None)
+            await asyncio.sleep(0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(watchdog, "sleep", clock.sleep)
+    return clock

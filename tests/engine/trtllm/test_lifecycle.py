@@ -5,42 +5,86 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from engine.errors import EngineError, EngineUnavailable
-from engine.trtllm import adapter, blocking
-from engine.trtllm.stats import Snapshot, _updated
+from engine.trtllm import adapter
+from engine.trtllm.stats import Snapshot, StatsPoller
+from engine.trtllm.watchdog import BLOCKED_TIMEOUT
 from tests.support.conformance import collect
 from tests.support.trtllm_standin.activate import environment
-from tests.support.trtllm_standin.rig import endless, until
+from tests.support.trtllm_standin.rig import CONTEXT, endless, until
 
 old = pytest.mark.parametrize("profile", ["1.2"])
 new = pytest.mark.parametrize("profile", ["1.3+"])
 
 
 async def test_the_report_follows_the_engine_and_empties_when_it_idles(start):
-    rig = start(max_batch_size=2, llm_options={"kv_cache_config": {"max_tokens": 64000}})
+    rig = start(max_batch_size=2, llm_options={"kv_cache_config": {"max_tokens": 640_000}})
     streams = [rig.engine.generate(endless()) for _ in range(3)]
-    await until(lambda: rig.engine.report().kv_used_tokens)
+    await until(lambda: rig.engine.report().running == 2 and rig.engine.report().kv_used_tokens)
     report = rig.engine.report()
-    assert (report.running, report.waiting, report.kv_capacity_tokens) == (2, 1, 64000)
+    assert (report.running, report.waiting, report.kv_capacity_tokens) == (2, 1, 640_000)
     for stream in streams:
         stream.close()
     await until(lambda: rig.worker.live == 0)
     report = rig.engine.report()
     assert (report.running, report.waiting, report.kv_used_tokens) == (0, 0, 0)
-    assert len(rig.worker.stats_threads) == 1 and threading.get_ident() not in rig.worker.stats_threads
+    assert threading.get_ident() not in rig.worker.stats_threads
 
 
-@new
+@pytest.mark.parametrize("statistics", [True, False])
+async def test_requests_that_wait_for_kv_cache_count_as_waiting(start, statistics):
+    options = {"kv_cache_config": {"max_tokens": 2 * CONTEXT}, "enable_iter_perf_stats": statistics}
+    rig = start(llm_options=options)
+    streams = [rig.engine.generate(endless()) for _ in range(7)]
+    await until(lambda: streams[1].backlog > 50)
+    report = rig.engine.report()
+    assert (report.running, report.waiting) == (2, 5)
+
+
+async def test_a_request_in_prefill_counts_as_running(start):
+    rig = start(max_batch_size=2)
+    rig.worker.shape = (0,)
+    rig.worker._send = lambda *_: None
+    for _ in range(3):
+        rig.engine.generate(endless())
+    await until(lambda: rig.engine.report().running == 2)
+    assert rig.engine.report().waiting == 1
+
+
+async def test_data_parallel_ranks_are_added_up(start, profile):
+    options = {"kv_cache_config": {"max_tokens": CONTEXT}, "enable_attention_dp": True}
+    rig = start(tensor_parallel_size=3, llm_options=options)
+    streams = [rig.engine.generate(endless()) for _ in range(5)]
+    ranks_with_statistics = 1 if profile == "1.2" else 3
+    await until(lambda: streams[2].backlog and rig.engine._stats.latest.scheduled == ranks_with_statistics)
+    report = rig.engine.report()
+    assert (report.running, report.waiting) == (3, 2)
+    assert report.kv_capacity_tokens == ranks_with_statistics * CONTEXT
+    assert rig.engine.description.context_length == CONTEXT
+
+
+async def test_a_request_that_the_engine_pauses_counts_as_waiting(start):
+    rig = start(llm_options={"enable_iter_perf_stats": False})
+    for _ in range(3):
+        await rig.running()
+    rig.engine._stats.latest = Snapshot(scheduled=2, paused=1)
+    report = rig.engine.report()
+    assert (report.running, report.waiting) == (2, 1)
+
+
 async def test_capacity_is_known_before_the_first_request(start):
     assert start().engine.report().kv_capacity_tokens == 1 << 20
 
 
 def test_every_key_of_the_statistics_is_optional():
-    earlier = Snapshot(queued=3, kv_used_tokens=5, kv_capacity_tokens=64, prefill_tokens=7)
-    assert _updated(earlier, [{}, {"kvCacheStats": None}]) == Snapshot(0, 0, 64, 7)
+    stats = StatsPoller(SimpleNamespace(get_stats=lambda timeout: [{}, {"kvCacheStats": None}]))
+    stats.latest = Snapshot(scheduled=3, kv_used_tokens=5, kv_capacity_tokens=64, prefill_tokens=7)
+    stats.read()
+    assert stats.latest == Snapshot(kv_capacity_tokens=64, prefill_tokens=7)
 
 
 async def test_statistics_that_are_off_are_not_polled(start):
@@ -75,61 +119,150 @@ async def test_a_request_that_the_engine_cancels_is_a_failure(start):
         await collect(stream)
 
 
-async def test_any_other_exception_from_a_stream_is_fatal(start):
+async def test_an_assertion_in_one_result_fails_and_aborts_only_that_request(start):
+    rig = start()
+    spoiled = await rig.running()
+    with await rig.running() as neighbour:
+        rig.worker.spoil_next_response()
+        with pytest.raises(EngineError, match="AssertionError") as failure:
+            await collect(spoiled)
+        assert type(failure.value) is EngineError
+        await until(lambda: rig.worker.live == 1)
+        assert len(await rig.tokens(6)) == 6 and not neighbour.ended
+
+
+async def test_an_unknown_exception_at_submission_fails_only_that_request(start, monkeypatch):
+    rig = start()
+    with monkeypatch.context() as patch, pytest.raises(EngineError, match="ZeroDivisionError") as failure:
+        patch.setattr(rig.worker, "admit", lambda: 1 / 0)
+        await rig.run()
+    assert type(failure.value) is EngineError
+    assert len(await rig.tokens(6)) == 6
+
+
+async def test_a_reader_that_raises_harms_no_other_request(start):
+    rig = start()
+    broken = rig.engine.generate(endless())
+    broken.on_ready = lambda: 1 / 0
+    assert len(await rig.tokens(20)) == 20
+    await until(lambda: rig.worker.live == 0)
+    assert broken.ended and rig.engine.report().running == 0
+
+
+@pytest.mark.parametrize("sign", ["the exception's type", "the health check"])
+async def test_an_exception_with_a_sign_of_death_is_fatal(start, library, sign):
     rig = start(max_batch_size=1)
     streams = [await rig.running(), rig.engine.generate(endless())]
-    rig.worker.fail_running(OSError("broken pipe"))
+    await until(lambda: rig.worker.live == 2)
+    if sign == "the health check":
+        rig.worker.hold()
+        rig.worker.stopped = True
+        rig.worker.fail_running(OSError("broken pipe"))
+    else:
+        rig.worker.fail_running(library.executor.CppExecutorError("broken pipe"))
     for stream in streams:
         with pytest.raises(EngineUnavailable, match="broken pipe"):
             await collect(stream)
 
 
-async def test_a_dead_worker_fails_open_and_later_streams(start, profile):
-    rig = start(max_batch_size=1, stall_timeout=0.05 if profile == "1.2" else 300)
-    streams = [rig.engine.generate(endless()) for _ in range(2)]
-    rig.worker.hold()
-    await until(lambda: len(rig.worker.calls) == 2 or streams[0].ended)
-    rig.worker.die()
+async def assert_dead(rig, streams, cause):
     for stream in streams:
-        with pytest.raises(EngineUnavailable):
+        with pytest.raises(EngineUnavailable, match=cause):
             await collect(stream)
-    with pytest.raises(EngineUnavailable):
+    with pytest.raises(EngineUnavailable, match=cause):
         await rig.run()
     report = rig.engine.report()
     assert not report.alive and not report.recovers
-    assert (rig.worker.aborts, len(rig.worker.calls)) == (0, 2), "a send to a dead worker can block"
 
 
 @new
-async def test_a_death_while_idle_is_noticed(start):
-    rig = start(stall_timeout=0.02)
+async def test_a_worker_that_is_known_dead_fails_open_and_later_streams(start):
+    rig = start(max_batch_size=1)
+    streams = [await rig.running(), rig.engine.generate(endless())]
+    await until(lambda: rig.worker.live == 2)
     rig.worker.die()
-    await until(lambda: not rig.engine.report().alive)
+    await assert_dead(rig, streams, "EngineDeadError")
+    assert rig.worker.aborts == 0
+
+
+@pytest.mark.parametrize("send", ["submission", "abort"])
+@old
+async def test_a_send_that_blocks_leaves_the_loop_free_and_is_soon_taken_for_death(
+    start, clock, monkeypatch, send
+):
+    stuck = []
+    monkeypatch.setattr(adapter, "force_exit_if_stuck", stuck.append)
+    rig = start()
+    streams = [await rig.running(), await rig.running()]
+    rig.worker.die()
+    if send == "submission":
+        streams.append(rig.engine.generate(endless()))
+    else:
+        streams.pop().close()
+    await until(lambda: rig.worker.blocked)
+
+    await clock.advance(rig, BLOCKED_TIMEOUT - 1)
+    assert rig.engine.report().alive
+    await clock.advance(rig, 2)
+    await assert_dead(rig, streams, "has not returned for 10 s")
+    monkeypatch.setattr(adapter, "SHUTDOWN_TIMEOUT", 3600)  # A wait for the shutdown would hang this test.
+    await rig.engine.close()
+    assert len(stuck) == 1
+
+
+@pytest.mark.parametrize(("stall_timeout", "found_within"), [(300, 22), (8, 5)])
+@old
+async def test_a_silent_death_is_found_well_within_the_stall_timeout(
+    start, clock, monkeypatch, stall_timeout, found_within
+):
+    monkeypatch.setattr(adapter, "force_exit_if_stuck", lambda call: None)
+    rig = start(stall_timeout=stall_timeout, llm_options={"enable_iter_perf_stats": False})
+    stream = await rig.running()
+    rig.worker.die()
+    await clock.advance(rig, found_within)
+    await assert_dead(rig, [stream], "has not returned")
+    await rig.engine.close()
+
+
+async def test_a_worker_that_hangs_is_found_at_the_stall_timeout(start, clock):
+    rig = start(stall_timeout=60)
+    rig.worker.hold()
+    stream = rig.engine.generate(endless())
+    await clock.advance(rig, 59)
+    assert rig.engine.report().alive and rig.worker.live == 1
+    await clock.advance(rig, 1)
+    await assert_dead(rig, [stream], "no progress for 60 s")
+
+
+@new
+async def test_a_death_while_idle_is_noticed(start, clock):
+    rig = start()
+    rig.worker.die()
+    await clock.advance(rig, 1)
+    await assert_dead(rig, [], "health check failed")
 
 
 @old
-async def test_clients_that_give_up_do_not_hide_a_hang(start):
-    rig = start(stall_timeout=0.08)
-    rig.worker.die()
-    for _ in range(200):
+async def test_clients_that_give_up_do_not_hide_a_hang(start, clock):
+    rig = start(stall_timeout=40)
+    rig.worker.hold()
+    for _ in range(4):
+        assert rig.engine.report().alive
         with rig.engine.generate(endless()):
-            await asyncio.sleep(0.03)
-        await asyncio.sleep(0.025)
-        if not rig.engine.report().alive:
-            return
-    pytest.fail("the watchdog never fired")
+            await clock.advance(rig, 10)
+        await clock.advance(rig, 5)
+    await assert_dead(rig, [], "no progress")
 
 
 @old
-async def test_neither_idleness_nor_a_long_prefill_is_a_stall(start):
-    rig = start(stall_timeout=0.02, llm_options={"enable_iter_perf_stats": False})
-    rig.engine.report()
-    await asyncio.sleep(0.06)
+async def test_neither_idleness_nor_a_long_prefill_is_a_stall(start, clock):
+    rig = start(stall_timeout=20, llm_options={"enable_iter_perf_stats": False})
+    await clock.advance(rig, 50)
     rig.worker.hold()
     with rig.engine.generate(endless()):
-        for chunk in range(1, 30):
+        for chunk in range(1, 5):
             rig.engine._stats.latest = Snapshot(prefill_tokens=chunk)
-            await asyncio.sleep(0.002)
+            await clock.advance(rig, 15)
         assert rig.engine.report().alive
 
 
@@ -170,8 +303,9 @@ from engine.config import EngineConfig
 from engine.errors import EngineUnavailable
 from engine.protocol import Request, Sampling
 
-trtllm.adapter.SHUTDOWN_TIMEOUT = patience = 0.05 if sys.argv[2] == "dies" else 60
-trtllm.blocking.EXIT_GRACE = 0.05
+patience = 1 if sys.argv[2] == "dies" else 60
+trtllm.adapter.SHUTDOWN_TIMEOUT = patience
+trtllm.exit_guard.EXIT_GRACE = 0.05
 assert trtllm.unusable_reason() == "CUDA_VISIBLE_DEVICES hides every GPU"
 assert not {"tensorrt_llm", "torch"} & set(sys.modules)
 config = EngineConfig("tensorrt-llm", sys.argv[1], 64, 1000, stall_timeout=patience)
@@ -190,8 +324,8 @@ asyncio.run(main())
 
 @pytest.mark.parametrize(("fate", "output", "status"), [("lives", "length", 0), ("dies", "unavailable", 1)])
 def test_a_process_exits_even_if_the_librarys_exit_hook_would_hang(model, fate, output, status):
-    env = environment("1.2", die_after=3 if fate == "dies" else -1) | {"CUDA_VISIBLE_DEVICES": ""}
-    root = Path(blocking.__file__).parents[2]
+    env = environment("1.2", die_after=10 if fate == "dies" else -1) | {"CUDA_VISIBLE_DEVICES": ""}
+    root = Path(adapter.__file__).parents[2]
     command = [sys.executable, "-c", CHILD, model, fate]
     child = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=60)
     assert (child.stdout.strip(), child.returncode) == (output, status), child.stderr

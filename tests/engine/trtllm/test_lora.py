@@ -55,6 +55,7 @@ def test_a_rank_above_the_operators_limit(tmp_path):
         ({"use_dora": True}, "use_dora"),
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
         ({"modules": ("self_attn.query",)}, "cannot apply its weight"),
+        ({"a_later_variant": True}, "a_later_variant"),
         ({"modules": ()}, "no weights"),
         ({"hidden": 32}, "another model"),
         ({"hidden": 32, "modules": ("mlp.down_proj",)}, "another model"),
@@ -73,3 +74,11 @@ def test_a_file_that_is_missing_or_cut_short(tmp_path, name, damage):
     damage(Path(folder, name))
     with pytest.raises(StartupError, match=name):
         lora_config({"a": folder}, MODEL, {})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_options_in_an_encoding_that_the_engine_cannot_read(tmp_path, encoding):
+    path = Path(write_adapter(tmp_path / "a"), "adapter_config.json")
+    path.write_text(path.read_text(), encoding)
+    with pytest.raises(StartupError, match="as UTF-8 with no byte-order mark"):
+        lora_config({"a": str(path.parent)}, MODEL, {})

@@ -1,6 +1,5 @@
 """What the adapter sends, and how it reads what comes back."""
 
-import asyncio
 import json
 import threading
 
@@ -8,7 +7,7 @@ import pytest
 
 from engine.errors import EngineError, RequestRejected
 from engine.protocol import Constraint
-from engine.trtllm import adapter, constraints
+from engine.trtllm import constraints, llm_thread
 from engine.trtllm.results import NOT_IN_TOP
 from tests.support.conformance import collect
 from tests.support.models import SMOL, model_folder
@@ -103,6 +102,25 @@ async def test_min_tokens_changes_nothing_else(start, min_tokens):
     rig = start()
     asked = {"logprobs": 1, "stop_token_ids": (900,), "presence_penalty": 1.0, "prompt": [9] * 40}
     assert await rig.run(12, min_tokens=min_tokens, **asked, cache_salt="a") == await rig.run(12, **asked)
+
+
+async def test_leaving_during_either_part_of_min_tokens_aborts_it(start):
+    rig = start()
+    for min_tokens, submissions in ((50_000, 1), (2, 3)):
+        asked = request(60_000, min_tokens=min_tokens, ignore_eos=True, stop_token_ids=(900,))
+        with rig.engine.generate(asked) as stream:
+            await until(lambda: stream.backlog > 5)
+        await until(lambda: rig.worker.live == 0)
+        assert len(rig.worker.calls) == submissions
+    assert rig.worker.aborts == 2
+
+
+async def test_min_tokens_that_would_make_the_second_prompt_too_long_is_refused_at_once(start):
+    rig = start(max_num_tokens=50, llm_options={"enable_chunked_prefill": False})
+    assert len(await rig.tokens(20, [9] * 40, min_tokens=10, stop_token_ids=(900,))) == 20
+    with pytest.raises(RequestRejected, match="min_tokens may add up to 50"):
+        await rig.run(20, [9] * 40, min_tokens=11, stop_token_ids=(900,))
+    assert len(rig.worker.calls) == 2
 
 
 @new
@@ -263,18 +281,18 @@ async def test_the_engines_own_verdict_on_a_grammar_blames_the_request(start, li
         await collect(stream)
 
 
-async def test_the_library_is_called_from_the_loop_alone(start):
+async def test_the_library_is_called_from_one_thread_which_is_not_the_servers(start):
     rig = start()
     (await rig.running()).close()
     await until(lambda: rig.worker.aborts)
-    assert rig.worker.caller_threads == {threading.get_ident()}
+    (caller,) = rig.worker.caller_threads
+    assert caller != threading.get_ident()
 
 
 async def test_only_unfinished_requests_are_aborted_and_only_once(start):
     rig = start()
     await rig.run()
     await rig.run(9, NEAR_END)
-    rig.engine.generate(endless()).close()  # never submitted
     stream = await rig.running()
     stream.close()
     stream.close()
@@ -285,28 +303,31 @@ async def test_only_unfinished_requests_are_aborted_and_only_once(start):
 async def test_two_hundred_leavers_running_and_queued_leave_nothing_behind(start):
     rig = start(max_batch_size=16)
     await rig.run()
-    tasks = asyncio.all_tasks()
     streams = [rig.engine.generate(endless()) for _ in range(200)]
-    await until(lambda: streams[0].backlog)
+    await until(lambda: streams[0].backlog and rig.worker.live == 200)
     for stream in streams:
         stream.close()
-    await until(lambda: rig.worker.live == 0 and asyncio.all_tasks() == tasks)
+    await until(lambda: rig.worker.live == 0 and not rig.engine._thread._tasks)
     assert rig.worker.aborts == 200
 
 
-async def test_a_backlog_lets_the_loop_turn(start):
+async def test_steps_cross_in_batches_and_a_backlog_does_not_starve_other_requests(start):
     rig = start()
     rig.worker.shape, rig.worker.pause = (1,), 0
-    stream = rig.engine.generate(request(1000, ignore_eos=True))
-    await asyncio.sleep(0)
-    while rig.worker.live:
-        threading.Event().wait(0.002)  # the loop stands still while the engine finishes
-    backlogs = [stream.backlog]
-    while not stream.ended:
-        await asyncio.sleep(0)
-        backlogs.append(stream.backlog)
-    assert backlogs[-1] == 1000
-    assert max(map(int.__sub__, backlogs[1:], backlogs)) <= adapter.BURST
+    rig.worker.hold()
+    streams = [rig.engine.generate(request(200, ignore_eos=True)) for _ in range(4)]
+    await until(lambda: rig.worker.live == 4)
+
+    thread, batches, release = rig.engine._thread, [], threading.Event()
+    send_batch = thread.send_batch
+    thread.send_batch = lambda batch: (batches.append(len(batch)), send_batch(batch))
+    thread._loop.call_soon_threadsafe(release.wait)  # The thread stands still while the engine finishes.
+    rig.worker.hold(False)
+    await until(lambda: rig.worker.live == 0)
+    release.set()
+
+    assert [len((await collect(stream)).token_ids) for stream in streams] == [200] * 4
+    assert 4 * llm_thread.BURST <= max(batches) <= 2 * 4 * llm_thread.BURST
 
 
 async def test_each_token_is_read_a_bounded_number_of_times(start, library, monkeypatch):

@@ -1,8 +1,9 @@
 """Options, features by release, prebuilt engines, and each way that start-up fails."""
 
 import os
+import re
 import threading
-from dataclasses import make_dataclass
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +47,7 @@ def options_file(tmp_path):
         ("1.3+", None, {}, set()),
         ("1.3+", "1.4.0rc1", {}, set()),
         ("1.3+", "1.3.0", {}, set()),
+        ("1.3+", "1.3.0rc26", {}, {"seed"}),
         ("1.3+", "1.3.0rc9", {}, SAMPLER),
         ("1.3+", None, {"guided_decoding_backend": "llguidance"}, {"grammar", "structural_tag"}),
         (
@@ -66,12 +68,40 @@ async def test_features_follow_the_release_and_its_options(
     start, library, monkeypatch, version, options, missing
 ):
     monkeypatch.setattr(library, "__version__", version or library.__version__)
-    assert ALL_FEATURES - start(llm_options=options).engine.description.features == missing
+    description = start(llm_options=options).engine.description
+    assert ALL_FEATURES - description.features == set(description.remedies) == missing
+
+
+@pytest.mark.parametrize(
+    ("profile", "options", "feature", "remedy"),
+    [
+        ("1.2", {}, "seed", r"1.3.0rc29 and later .* runs 1.2.1.*sampler_type: TRTLLMSampler"),
+        ("1.2", {}, "min_p", r"1.3.0rc26 and later .*sampler_type: TRTLLMSampler"),
+        ("1.2", {}, "prompt_logprobs", r"1.3.0rc26 and later have it, and this server runs 1.2.1\.$"),
+        ("1.2", {"sampler_type": "TRTLLMSampler"}, "logprobs", "Remove sampler_type"),
+        ("1.2", {"speculative_config": {"decoding_type": "MTP"}}, "seed", "speculative_config.*1.3.0rc29"),
+        ("1.3+", {"speculative_config": {"decoding_type": "MTP"}}, "seed", r"speculative_config[^.]*\.$"),
+        ("1.3+", {"guided_decoding_backend": "llguidance"}, "grammar", "guided_decoding_backend: xgrammar"),
+    ],
+)
+async def test_a_missing_feature_names_what_would_provide_it(start, options, feature, remedy):
+    assert re.search(remedy, start(llm_options=options).engine.description.remedies[feature])
+
+
+@pytest.mark.parametrize(
+    ("profile", "options", "warned"),
+    [("1.2", {}, True), ("1.2", {"guided_decoding_backend": None}, False), ("1.3+", {}, False)],
+)
+async def test_the_cost_of_guided_decoding_beside_a_draft_model_is_told(start, caplog, options, warned):
+    start(llm_options={"speculative_config": {"decoding_type": "DraftTarget"}, **options})
+    assert ("overlap scheduler" in caplog.text) == warned
 
 
 @old
 async def test_penalties_that_would_count_the_prompt_are_left_out(start, library, monkeypatch):
-    monkeypatch.setattr(library.llmapi, "SamplingParams", make_dataclass("SamplingParams", ["seed"]))
+    imported = library_module.import_library()
+    older = replace(imported, sampling_fields=imported.sampling_fields - {"prompt_ignore_length"})
+    monkeypatch.setattr(startup, "import_library", lambda: older)
     features = start(llm_options={"sampler_type": "TRTLLMSampler"}).engine.description.features
     assert SAMPLER - features == {"presence_penalty", "frequency_penalty"}
 
@@ -97,7 +127,8 @@ async def test_flags_reach_the_constructor(start):
         "trust_remote_code": True,
         "tokenizer": "elsewhere",
     }
-    rig = start(**flags, kv_cache_free_gpu_memory_fraction=0.5, llm_options={"enable_attention_dp": True})
+    options = {"enable_attention_dp": True, "guided_decoding_backend": None}
+    rig = start(**flags, kv_cache_free_gpu_memory_fraction=0.5, llm_options=options)
     assert {name: getattr(rig.worker.args, name) for name in flags} == flags
     assert rig.worker.args.kv_cache_config.free_gpu_memory_fraction == 0.5
     assert rig.engine.description.max_batch_size == 5 * 3 * 2
@@ -230,6 +261,18 @@ def test_a_worker_that_fails_to_start(library, model, monkeypatch, fault, messag
     assert message in refusal(model)
 
 
+def test_an_engine_that_cannot_answer_does_not_start_and_is_shut_down(library, model, monkeypatch):
+    def fail(sequence):
+        raise library.llmapi.RequestError("no kernel for this GPU")
+
+    shutdowns = []
+    monkeypatch.setattr(library._standin.sequence.Sequence, "start", fail)
+    monkeypatch.setattr(startup, "force_exit_if_stuck", shutdowns.append)
+    assert "no kernel for this GPU" in refusal(model)
+    shutdowns[0].result(30)
+    assert library._standin.worker.RECENT[-1].stopped
+
+
 @old
 async def test_start_up_has_a_deadline_and_a_late_engine_is_shut_down(library, model, monkeypatch):
     go_on, stuck = threading.Event(), []
@@ -254,6 +297,12 @@ def test_a_library_that_does_not_import(library, model, monkeypatch):
 
     monkeypatch.setattr(library_module, "import_module", broken)
     assert "does not import (libcuda.so.1" in refusal(model)
+
+
+@old
+def test_a_python_without_the_exit_hook(library, model, monkeypatch):
+    monkeypatch.delattr(threading, "_register_atexit")
+    assert "threading._register_atexit" in refusal(model)
 
 
 def test_a_library_that_is_not_installed(model, monkeypatch):

@@ -15,9 +15,9 @@ MODEL = {"vocab_size": VOCAB, "hidden_size": HIDDEN, "num_hidden_layers": 2, "eo
 PROMPT = [5, 6, 7]
 
 
-def write_model(folder, build=None):
+def write_model(folder, build=None, **keys):
     """With `build`, a prebuilt engine's folder."""
-    config = MODEL if build is None else {"pretrained_config": MODEL, "build_config": build}
+    config = MODEL | keys if build is None else {"pretrained_config": MODEL, "build_config": build}
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
@@ -41,9 +41,9 @@ def write_adapter(
     return str(folder)
 
 
-def load(model, *, context_length=CONTEXT, vocab_size=VOCAB, **options):
+def load(model, *, context_length=CONTEXT, vocab_size=VOCAB, hf_tokenizer=None, **options):
     config = EngineConfig("tensorrt-llm", model, context_length, vocab_size, **options)
-    return trtllm.load(config, SimpleNamespace(eos_token_id=EOS))
+    return trtllm.load(config, hf_tokenizer or SimpleNamespace(eos_token_id=EOS))
 
 
 def request(max_tokens=6, prompt=PROMPT, *, constraint=None, adapter=None, cache_salt=None, **sampling):

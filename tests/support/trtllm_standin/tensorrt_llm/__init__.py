@@ -8,7 +8,9 @@ TRTLLM_STANDIN_STEP_MS      the pause after each step (1)
 TRTLLM_STANDIN_EVEN         1 gives one token a step; otherwise some steps bring three, and some none
 TRTLLM_STANDIN_OMIT_END_ID  1 leaves the end token out, as the C++ sampler may
 TRTLLM_STANDIN_START        `error`, `oom` or `hang`: how the constructor fails
-TRTLLM_STANDIN_DIE_AFTER    the number of steps after which the worker dies
+TRTLLM_STANDIN_DIE_AFTER    the number of steps after which the worker dies; in 1.2, sends to it then block
+TRTLLM_STANDIN_SM           the GPU's SM version (90)
+TRTLLM_STANDIN_OWN_TOKENIZER  1 gives grammars the checkpoint's tokenizer, whichever the constructor got
 
 In this process, `tensorrt_llm._standin.worker.RECENT[-1]` is the latest engine's worker, to watch and break.
 """

@@ -13,11 +13,16 @@ END_EVERY = 128  # the end of text is the likeliest token at each multiple of th
 FLOOR = -12.0  # the logit of every other token
 
 
+class NoTokenAllowed(Exception):
+    """A grammar is at a dead end. On a GPU the logits become NaN, and an assertion ends each rank."""
+
+
 @cache
-def _tokenizer(folder):
+def _tokenizer(source):
+    """`source` is a folder, or a tokenizer already."""
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(source) if isinstance(source, str) else source
 
 
 @cache
@@ -31,7 +36,8 @@ def _compiler(folder, vocab_size):
 
 class ToyModel:
     def __init__(self, config, tokenizer_folder):
-        config = config | config.get("text_config", {})
+        config = config | config.get("text_config", {}) | config.get("llm_config", {})
+        self.config = config
         self.vocab_size = config["vocab_size"]
         self.max_length = config.get("max_position_embeddings", 2048)
         eos = config.get("eos_token_id", 0)
@@ -104,6 +110,8 @@ class Guide:
         mask = xgrammar.allocate_token_bitmask(1, self._model.vocab_size)
         self._matcher.fill_next_token_bitmask(mask)
         allowed = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
+        if not allowed[: self._model.vocab_size].any():
+            raise NoTokenAllowed
         token = next((token for token in self._preferred if allowed[token]), None)
         if token is None:
             ids = np.flatnonzero(allowed).tolist()

@@ -20,6 +20,7 @@ class Response:
     cached_tokens: int = 0
     finish: str | None = None
     stop_reason: int | None = None
+    spoiled: bool = False
 
 
 class Sequence:
@@ -32,6 +33,7 @@ class Sequence:
         self.cancel_at = None  # the step at which an abort takes effect
         self.response = Response(index)
         self.adapter, self.guide = 0, None
+        self.rank = 0  # under attention DP
         self._worker, self._model = worker, worker.model
         self._cpp = worker.args.sampler_type == "TRTLLMSampler"
         self._complete = self._cpp or not OLD  # otherwise seed, min_p and penalties are ignored
@@ -40,7 +42,7 @@ class Sequence:
         """Raises the errors that come at the first iteration."""
         params, room = self.params, self._worker.max_length - self.prompt_length
         problems = {
-            "there is no room left in the context": room <= 0,
+            self._no_room(): room <= 0,
             "a token id is out of range": not all(
                 0 <= t < self._model.vocab_size for t in self.tokens or [-1]
             ),
@@ -71,6 +73,18 @@ class Sequence:
                 self.guide = self._model.guide(params.guided_decoding, backend)
             except (RuntimeError, ValueError, TypeError) as error:
                 raise RequestError(f"Guided decoding error: {error}") from error
+
+    def _no_room(self):
+        limit, length = self._worker.max_length, self.prompt_length
+        if OLD:
+            return f"`default_max_tokens` must be positive: max_seq_len ({limit}) - prompt ({length})"
+        return f"This model's maximum context length is {limit} tokens. The prompt has {length}."
+
+    @property
+    def reserved_tokens(self):
+        """The default scheduler sets KV cache aside for the whole of `max_tokens`."""
+        wanted = self.prompt_length + (self.params.max_tokens or self._worker.max_length)
+        return min(wanted, self._worker.max_length, self._worker.kv_tokens)
 
     def advance(self):
         """Adds one token to the coming response."""

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import sys
 import threading
 import time
 import zlib
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from ..executor import utils
 from ..executor.result import RequestOutput
+from .model import NoTokenAllowed
 from .profile import OLD, switch
 from .sequence import Sequence
 
@@ -28,8 +30,18 @@ def _wake(results):
 class Worker:
     def __init__(self, args, model):
         self.args, self.model = args, model
-        self.max_length = args.max_seq_len or model.max_length
         self.kv_blocks = (args.kv_cache_config.max_tokens or 1 << 20) // args.kv_cache_config.tokens_per_block
+        self.kv_tokens = self.kv_blocks * args.kv_cache_config.tokens_per_block  # of each rank
+        self.ranks = args.tensor_parallel_size if args.enable_attention_dp else 1
+        self.max_length = args.max_seq_len or model.max_length
+        windowed = args.kv_cache_config.max_attention_window or (
+            not OLD and model.config.get("sliding_window")
+        )
+        if not windowed:  # The real worker only logs this.
+            self.max_length = min(self.max_length, self.kv_tokens)
+        self.chunks_prefill = args.enable_chunked_prefill
+        if model.config.get("kv_lora_rank") and switch("SM", "90") not in ("90", "100", "103", "120"):
+            self.chunks_prefill = False  # The `LLM` object is not told.
         self.random = random.Random(42)  # one generator for all, as in 1.2
 
         self.pause = float(switch("STEP_MS", 1)) / 1000
@@ -40,13 +52,14 @@ class Worker:
         self.stats_threads = set()
         self.aborts = 0
         self.dead = self.stopped = False
-        self.unstuck = threading.Event()  # ends the `shutdown()` that hangs on a dead 1.2 worker
+        self.blocked = False  # whether a caller is stuck in a send
+        self.unstuck = threading.Event()  # ends the sends and the `shutdown()` that hang on a dead 1.2 worker
 
         self._die_after = int(switch("DIE_AFTER", -1))
         self._held = False
         self._queued, self._running = deque(), []
         self._adapters, self._blocks = {}, set()
-        self._stats = deque(maxlen=1000)
+        self._stats = deque(maxlen=2000)
         self._touched = []
         self._ids, self._iteration = itertools.count(1), 0
         self._changed = threading.Condition()
@@ -74,6 +87,11 @@ class Worker:
             self._running = []
             self._notify()
 
+    def spoil_next_response(self):
+        """The oldest running request gets one log-probability too few, as under pipeline parallelism."""
+        with self._changed:
+            self._running[0].response.spoiled = True
+
     def die(self):
         """In 1.2, silently."""
         with self._changed:
@@ -92,7 +110,14 @@ class Worker:
         if self.dead and not OLD:
             raise utils.EngineDeadError("The engine's worker has died.")
 
+    def _block_if_dead(self):
+        """In 1.2, a send on the ZeroMQ socket never returns once its peer is gone."""
+        if self.dead and OLD:
+            self.blocked = True
+            self.unstuck.wait()
+
     def submit(self, text, ids, params, **call):
+        self._block_if_dead()
         result = RequestOutput._create(self, next(self._ids), text, ids, params)
         with self._changed:
             self.calls.append({"ids": ids, "params": params, **call})
@@ -104,6 +129,7 @@ class Worker:
         self.caller_threads.add(threading.get_ident())
         if self.stopped:
             raise RuntimeError("The executor is gone")
+        self._block_if_dead()
         with self._changed:
             self.aborts += 1
             self._queued = deque(each for each in self._queued if each.result is not result)  # never answered
@@ -126,8 +152,7 @@ class Worker:
             self._changed.notify()
 
     def shutdown(self):
-        if self.dead and OLD:
-            self.unstuck.wait()
+        self._block_if_dead()
         self.stop()
         self._thread.join()
 
@@ -145,10 +170,11 @@ class Worker:
 
     def _step(self):
         if self._iteration == self._die_after:
+            print("The stand-in's worker has died.", file=sys.stderr, flush=True)
             return self.die()
         self._iteration += 1
         prefilled = 0
-        while self._queued and len(self._running) < (self.args.max_batch_size or 2048) and not self.dead:
+        while self._queued and not self.dead and self._place(self._queued[0]):
             prefilled += self._begin(self._queued.popleft())
         if self.dead:
             return None
@@ -159,9 +185,22 @@ class Worker:
                     utils.RequestError("The size of tensor a must match that of tensor b")
                 )
         if self.args.enable_iter_perf_stats:
-            self._stats.append(self._statistics(prefilled))
-        self._running = [sequence for sequence in self._running if self._advance(sequence)]
+            self._stats += [self._statistics(rank, prefilled) for rank in range(1 if OLD else self.ranks)]
+        try:
+            self._running = [sequence for sequence in self._running if self._advance(sequence)]
+        except NoTokenAllowed:
+            self.die()
         return None
+
+    def _place(self, sequence):
+        """Whether a rank has a slot and KV cache for the sequence, which then belongs to that rank."""
+        for rank in range(self.ranks):
+            batch = [each for each in self._running if each.rank == rank]
+            reserved = sum(each.reserved_tokens for each in (*batch, sequence))
+            if len(batch) < (self.args.max_batch_size or 2048) and reserved <= self.kv_tokens:
+                sequence.rank = rank
+                return True
+        return False
 
     def _begin(self, sequence):
         """Returns the number of prompt tokens that it computed."""
@@ -170,6 +209,9 @@ class Worker:
             sequence.adapter = self._adapter(sequence.call["lora"])
         except utils.RequestError as error:
             self._send(sequence.result, error)
+            return 0
+        if not self.chunks_prefill and sequence.prompt_length > (self.args.max_num_tokens or 1 << 30):
+            self.die()  # What the real worker does with such a prompt is unconfirmed.
             return 0
         self._running.append(sequence)
         cache = self.args.kv_cache_config
@@ -214,16 +256,18 @@ class Worker:
             self._send(sequence.result, sequence.take_response())
         return not response.finish
 
-    def _statistics(self, prefilled):
+    def _statistics(self, rank, prefilled):
         size = self.args.kv_cache_config.tokens_per_block
-        used = sum(-(-len(sequence.tokens) // size) for sequence in self._running)
-        return {
+        batch = [sequence for sequence in self._running if sequence.rank == rank]
+        used = sum(-(-len(sequence.tokens) // size) for sequence in batch)
+        row = {
             "iter": self._iteration,
-            "numActiveRequests": len(self._running),
-            "numQueuedRequests": len(self._queued),
+            "numActiveRequests": len(self._running) + len(self._queued),
+            "numQueuedRequests": 0,  # the length of an inbox that every step empties
             "kvCacheStats": {"maxNumBlocks": self.kv_blocks, "usedNumBlocks": used, "tokensPerBlock": size},
-            "inflightBatchingStats": {"numCtxTokens": prefilled},
+            "inflightBatchingStats": {"numScheduledRequests": len(batch), "numCtxTokens": prefilled},
         }
+        return row if OLD else row | {"attentionDpRank": rank}
 
     def _send(self, result, response):
         result._backlog.append(response)

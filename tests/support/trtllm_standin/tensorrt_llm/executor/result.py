@@ -64,6 +64,7 @@ class RequestOutput:
             if not OLD:
                 self.finished, self.error = True, str(response)
             raise response
+        assert not response.spoiled, "the numbers of log-probabilities and of tokens differ"
         params, output = self.sampling_params, self.outputs[response.index]
         output._marks = (len(output.token_ids), len(output.logprobs), len(output.text))
         output.token_ids += response.tokens

@@ -1,6 +1,10 @@
 from .._standin.profile import OLD
 
-__all__ = ["RequestError"]
+__all__ = ["CppExecutorError", "RequestError"]
+
+
+class CppExecutorError(RuntimeError):
+    pass
 
 
 class RequestError(RuntimeError):

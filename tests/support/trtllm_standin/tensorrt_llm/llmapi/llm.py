@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import inspect
 import json
+import runpy
 import threading
 import time
 import weakref
@@ -41,6 +42,22 @@ def _start_as_told():
         raise RuntimeError("Executor worker returned error") from cause
 
 
+def _read_config(folder, args):
+    """As the worker does, whose exceptions arrive wrapped."""
+    try:
+        if args.checkpoint_format == "mistral":
+            return json.loads(Path(folder, "params.json").read_text())
+        config = json.loads(Path(folder, "config.json").read_text())
+        own_class = config.get("auto_map", {}).get("AutoConfig")
+        if own_class and (OLD or args.trust_remote_code):
+            runpy.run_path(str(Path(folder, own_class.split(".")[0] + ".py")))
+        if OLD and config.get("model_type") in ("nemotron_h", "qwen3_next"):
+            assert not args.kv_cache_config.enable_block_reuse, "a hybrid cache cannot reuse blocks"
+    except (OSError, AssertionError) as error:
+        raise RuntimeError("Executor worker returned error") from error
+    return config
+
+
 def _shut_down_at_exit(reference):
     if (llm := reference()) is not None:
         llm.shutdown()
@@ -72,7 +89,7 @@ class LLM:
             raise ValueError("Guided decoding needs a tokenizer.")
         if args.tensor_parallel_size * args.pipeline_parallel_size > GPUS:
             raise RuntimeError(f"Only {GPUS} GPUs are available.")
-        config = json.loads(Path(model, "config.json").read_text())
+        config = _read_config(model, args)
         if ("build_config" in config) != self._prebuilt:
             raise RuntimeError("Executor worker returned error")
         if self._prebuilt:
@@ -82,6 +99,8 @@ class LLM:
             config = config["pretrained_config"]
         _start_as_told()
         self.llm_id = str(id(self))
+        if switch("OWN_TOKENIZER") == "1":
+            tokenizer = None
         self._worker = Worker(args, ToyModel(config, tokenizer or model))
         atexit.register(_shut_down_at_exit, weakref.ref(self))
 

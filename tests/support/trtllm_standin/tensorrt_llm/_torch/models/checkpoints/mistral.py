@@ -1,0 +1,1 @@
+"""Its presence says that the release reads Mistral's own format."""
