@@ -2,8 +2,8 @@
 
     python -m benchmarks.trtllm_adapter
 
-Only the event loop's thread is timed, so the stand-in's toy model is left out. "bare" iterates over the
-stand-in's results with no adapter: that part is the library's, and the real one's will differ.
+Every thread is timed but those that run the stand-in's toy model. "bare" iterates over the stand-in's
+results with no adapter: that part is the library's, and the real one's will differ.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -34,7 +35,8 @@ async def through_adapter(engine: Engine, request: Request) -> int:
         nonlocal tokens
         if stream.ended:
             done.set()
-        if step := stream.take():
+        step = stream.take()
+        if step:
             tokens += len(step.token_ids)
 
     with engine.generate(request) as stream:
@@ -49,25 +51,34 @@ async def bare(library: Any, llm: Any, length: int) -> int:
     return len(result.outputs[0].token_ids)
 
 
+def cpu_seconds() -> float:
+    """The process's CPU time, less that of the stand-in's workers."""
+    seconds = time.process_time()
+    for thread in threading.enumerate():
+        if thread.name == "standin-worker" and thread.ident:
+            seconds -= time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    return seconds
+
+
 async def microseconds_per_token(read: Callable[[], Awaitable[int]], length: int, repeats: int) -> float:
     samples = []
     for _ in range(repeats):
-        began = time.thread_time()
+        began = cpu_seconds()
         counts = await asyncio.gather(*(read() for _ in range(STREAMS)))
-        samples.append((time.thread_time() - began) / sum(counts) * 1e6)
+        samples.append((cpu_seconds() - began) / sum(counts) * 1e6)
         if set(counts) != {length}:
             raise SystemExit(f"Expected {length} tokens from each stream, but got {sorted(set(counts))}.")
     return statistics.median(samples)
 
 
 async def measure(library: Any, model: str, lengths: list[int], repeats: int) -> None:
-    engine, llm = (
-        rig.load(model, context_length=max(lengths) + 8),
-        library.LLM(model, max_seq_len=max(lengths) + 8),
-    )
+    context_length = max(lengths) + len(rig.PROMPT)
+    engine = rig.load(model, context_length=context_length)
+    llm = library.LLM(model, max_seq_len=context_length)
 
     async def row(length: int) -> list[float]:
-        plain, scored = (rig.request(length, ignore_eos=True, logprobs=count) for count in (None, 5))
+        plain = rig.request(length, ignore_eos=True)
+        scored = rig.request(length, ignore_eos=True, logprobs=5)
         readers: list[Callable[[], Awaitable[int]]] = [
             lambda: bare(library, llm, length),
             lambda: through_adapter(engine, plain),
@@ -79,7 +90,8 @@ async def measure(library: Any, model: str, lengths: list[int], repeats: int) ->
     print(f"{'tokens':>8}{'bare':>12}{'adapter':>12}{'5 logprobs':>12}")
     try:
         for length in lengths:
-            print(f"{length:>8}" + "".join(f"{cost:>12.2f}" for cost in await row(length)), flush=True)
+            costs = "".join(f"{cost:>12.2f}" for cost in await row(length))
+            print(f"{length:>8}{costs}", flush=True)
     finally:
         llm.shutdown()
         await engine.close()
