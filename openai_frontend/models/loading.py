@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,63 +16,19 @@ from openai_frontend.models.encoder_inputs import InputTokenizer
 from openai_frontend.models.files import model_folder
 from openai_frontend.models.metadata import Metadata, read_metadata
 from openai_frontend.models.reply_cache import ReplyCache
+from openai_frontend.models.servable import check_servable
 from openai_frontend.models.served import EncodingModel, GeneratingModel, ServedModel
-from openai_frontend.models.template import ChatTemplate, template_source
+from openai_frontend.models.template import ChatTemplate, fallback_source, template_source, turn_end_ids
 from openai_frontend.models.text import Tokenizer
 from openai_frontend.settings.model import ModelSettings
-from tool_parsers import choose_syntax
+from tool_parsers import Syntax, choose_syntax
 
 logger = logging.getLogger(__name__)
 
 ENCODER_CAPACITY = 16  # requests at once; the encoder batches within and across them
 
 
-@dataclass(frozen=True)
-class ModelFiles:
-    """A model whose files are at hand and whose engine is chosen, but not yet built."""
-
-    settings: ModelSettings
-    metadata: Metadata
-    tokenizer: Tokenizer
-    config: EngineConfig
-
-    @property
-    def eos_token_ids(self) -> tuple[int, ...]:
-        """The tokenizer's end of turn, then the model's own."""
-        ends = (self.tokenizer.eos_token_id, *self.metadata.eos_token_ids)
-        return tuple(dict.fromkeys(token for token in ends if token is not None and token >= 0))
-
-
-def plan_model(settings: ModelSettings) -> ModelFiles:
-    folder, tokenizer_folder = _folders(settings)
-    metadata = read_metadata(folder, settings.defaults)
-    task = metadata.task if settings.task == "auto" else settings.task
-    kind = _choose_engine(settings, task)
-    tokenizer = Tokenizer.load(
-        str(tokenizer_folder),
-        trust_remote_code=settings.trust_remote_code,
-        cache_bytes=settings.prompt_cache_bytes,
-    )
-    remote_name = settings.triton_model or (settings.model if settings.tokenizer else "")
-    config = EngineConfig(
-        kind=kind,
-        model=remote_name if kind == "triton" else str(folder),
-        context_length=_context_length(settings, metadata, kind),
-        vocab_size=_vocab_size(metadata, tokenizer, kind),
-        task=task,
-        tokenizer=str(tokenizer_folder) if settings.tokenizer else None,
-        adapters={
-            name: source if kind == "replay" else str(model_folder(source, weights=True))
-            for name, source in settings.lora_modules.items()
-        },
-        devices=settings.devices or None,
-        stall_timeout=settings.engine_stall_timeout,
-        startup_timeout=settings.engine_startup_timeout,
-        **{name: getattr(settings, name) for name in PASSED_THROUGH},
-    )
-    return ModelFiles(settings, metadata, tokenizer, config)
-
-
+# The settings that reach the engine's config unchanged, under the same name.
 PASSED_THROUGH = (
     "trust_remote_code",
     "dtype",
@@ -91,99 +48,203 @@ PASSED_THROUGH = (
 )
 
 
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model whose files are at hand and whose engine is chosen, but not yet built."""
+
+    settings: ModelSettings
+    metadata: Metadata
+    tokenizer: Tokenizer
+    config: EngineConfig
+    syntax: Syntax
+    template: ChatTemplate | None
+
+    @cached_property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The ids that end a reply: the tokenizer's EOS, the model's own, and the chat template's."""
+        candidates = [self.tokenizer.eos_token_id, *self.metadata.eos_token_ids]
+        if self.template is not None:
+            turn_ends = turn_end_ids(self.template, self.tokenizer)
+            candidates += [token for token in turn_ends if token < self.config.vocab_size]
+        valid = [token for token in candidates if token is not None and token >= 0]
+        return tuple(dict.fromkeys(valid))
+
+
 def has_weights(settings: ModelSettings) -> bool:
     return settings.engine not in ("replay", "triton")
 
 
+def plan_model(settings: ModelSettings) -> ModelFiles:
+    """Fetch and check a model's files. The weights come last, so that a refusal wastes no download."""
+    source = settings.model
+    if settings.engine == "triton" and settings.tokenizer:
+        source = settings.tokenizer  # MODEL then names the remote model.
+    trusted = settings.trust_remote_code
+    folder = model_folder(source, revision=settings.revision, weights=False, code=trusted)
+
+    metadata = read_metadata(folder, settings.defaults)
+    task = metadata.task if settings.task == "auto" else settings.task
+    kind = _choose_engine(settings, task)
+    if has_weights(settings):
+        check_servable(folder, source, kind, task, trusted)
+
+    tokenizer_folder = folder
+    if settings.tokenizer and settings.tokenizer != source:
+        tokenizer_folder = model_folder(settings.tokenizer, weights=False, code=trusted)
+    tokenizer = Tokenizer.load(
+        str(tokenizer_folder), trust_remote_code=trusted, cache_bytes=settings.prompt_cache_bytes
+    )
+    context_length = _context_length(settings, metadata, kind)
+
+    template_text = None
+    if task == "generate":
+        template_text = template_source(tokenizer, settings.chat_template)
+        if template_text is None:
+            template_text = fallback_source(tokenizer_folder, tokenizer, metadata.model_type)
+    syntax = _choose_syntax(template_text, tokenizer, settings)
+    template = None
+    if template_text is not None:
+        template = ChatTemplate(template_text, tokenizer, syntax)
+
+    if has_weights(settings):
+        folder = model_folder(source, revision=settings.revision, weights=True, code=trusted)
+    config = EngineConfig(
+        kind=kind,
+        model=_name_for_engine(settings, kind, folder),
+        context_length=context_length,
+        vocab_size=_vocab_size(metadata, tokenizer, kind),
+        task=task,
+        tokenizer=str(tokenizer_folder) if settings.tokenizer else None,
+        adapters=_adapters(settings, kind),
+        devices=settings.devices or None,
+        stall_timeout=settings.engine_stall_timeout,
+        startup_timeout=settings.engine_startup_timeout,
+        **{name: getattr(settings, name) for name in PASSED_THROUGH},
+    )
+    return ModelFiles(settings, metadata, tokenizer, config, syntax, template)
+
+
 def load_model(settings: ModelSettings, *, in_child: bool = False) -> ServedModel:
-    plan = plan_model(settings)
-    logger.info("Loading %s on the %s engine", settings.names[0], plan.config.kind)
+    files = plan_model(settings)
+    logger.info("Loading %s on the %s engine", settings.names[0], files.config.kind)
     common: dict[str, Any] = {
         "settings": settings,
-        "metadata": plan.metadata,
-        "task": plan.config.task,
-        "engine_kind": plan.config.kind,
-        "tokenizer": plan.tokenizer,
+        "metadata": files.metadata,
+        "task": files.config.task,
+        "engine_kind": files.config.kind,
+        "tokenizer": files.tokenizer,
     }
-    if plan.config.task == "generate":
-        return _load_generating(plan, common, in_child)
+    if files.config.task == "generate":
+        return _load_generating(files, common, in_child)
+    return _load_encoding(files, common, in_child)
+
+
+def _load_encoding(files: ModelFiles, common: dict[str, Any], in_child: bool) -> EncodingModel:
     if in_child:
         from engine.child import load_encoder_in_child
-    encoder = load_encoder_in_child(plan.config) if in_child else load_encoder(plan.config)
-    inputs = InputTokenizer(plan.tokenizer.hf)
+
+        encoder = load_encoder_in_child(files.config)
+    else:
+        encoder = load_encoder(files.config)
     return EncodingModel(
-        engine=encoder, inputs=inputs, admission=_admission(settings, ENCODER_CAPACITY), **common
-    )
-
-
-def _load_generating(plan: ModelFiles, common: dict[str, Any], in_child: bool) -> GeneratingModel:
-    settings, tokenizer = plan.settings, plan.tokenizer
-    source = template_source(tokenizer, settings.chat_template)
-    try:
-        syntax = choose_syntax(
-            source, tokenizer.added_tokens, settings.tool_call_parser, settings.reasoning_parser
-        )
-    except ValueError as error:
-        raise StartupError(f"--tool-call-parser: {error}") from error
-    template = None if source is None else ChatTemplate(source, tokenizer, syntax)
-    logger.info("%s: %s", settings.names[0], syntax if template else "no chat template, so completions only")
-
-    if in_child:
-        from engine.child import load_engine_in_child
-    engine = (load_engine_in_child if in_child else load_engine)(plan.config, tokenizer.hf)
-    if (
-        ignored := plan.metadata.defaults.keys()
-        - engine.description.features
-        - {"temperature", "max_new_tokens"}
-    ):
-        logger.warning(
-            "%s: this engine cannot apply the default %s", settings.names[0], ", ".join(sorted(ignored))
-        )
-    return GeneratingModel(
-        engine=engine,
-        admission=_admission(settings, engine.description.max_batch_size),
-        template=template,
-        syntax=syntax,
-        eos_token_ids=plan.eos_token_ids,
-        replies=ReplyCache(settings.response_cache_bytes) if settings.response_cache_bytes else None,
+        engine=encoder,
+        inputs=InputTokenizer(files.tokenizer.hf),
+        admission=_admission(files.settings, ENCODER_CAPACITY),
         **common,
     )
 
 
-def _folders(settings: ModelSettings) -> tuple[Path, Path]:
-    """Where the model's files are, and where its tokenizer's are."""
-    source, code = settings.model, settings.trust_remote_code
-    if settings.engine == "triton" and settings.tokenizer:
-        source = settings.tokenizer  # MODEL then names the remote model.
-    folder = model_folder(source, revision=settings.revision, weights=has_weights(settings), code=code)
-    if has_weights(settings) and not (folder / "config.json").is_file():
-        raise StartupError(f"{source} has no config.json. Give a model in transformers' format.")
-    if settings.tokenizer in (None, source):
-        return folder, folder
-    return folder, model_folder(str(settings.tokenizer), weights=False, code=code)
+def _load_generating(files: ModelFiles, common: dict[str, Any], in_child: bool) -> GeneratingModel:
+    settings = files.settings
+    name = settings.names[0]
+    if files.template is None:
+        logger.info("%s: no chat template, so completions only", name)
+    else:
+        logger.info("%s: %s", name, files.syntax)
+
+    if in_child:
+        from engine.child import load_engine_in_child
+
+        engine = load_engine_in_child(files.config, files.tokenizer.hf)
+    else:
+        engine = load_engine(files.config, files.tokenizer.hf)
+
+    supported = {"temperature", "max_new_tokens", *engine.description.features}
+    ignored = sorted(files.metadata.defaults.keys() - supported)
+    if ignored:
+        logger.warning("%s: this engine cannot apply the default %s", name, ", ".join(ignored))
+
+    replies = None
+    if settings.response_cache_bytes:
+        replies = ReplyCache(settings.response_cache_bytes)
+    return GeneratingModel(
+        engine=engine,
+        admission=_admission(settings, engine.description.max_batch_size),
+        template=files.template,
+        syntax=files.syntax,
+        eos_token_ids=files.eos_token_ids,
+        replies=replies,
+        **common,
+    )
 
 
 def _choose_engine(settings: ModelSettings, task: Task) -> EngineKind:
     if task != "generate":
-        if settings.engine not in ("auto", "embedded"):
-            raise StartupError(f"{settings.model} is a model to {task} with, which needs --engine embedded.")
+        if not has_weights(settings):
+            purpose = "an embedding" if task == "embed" else "a reranking"
+            raise StartupError(
+                f"{settings.model} is {purpose} model, which the {settings.engine} engine cannot run. "
+                "Give it --engine embedded."
+            )
+        # A server-wide choice of TensorRT-LLM, as in the Docker image, is for the models that generate.
         return "embedded"
     if settings.engine != "auto":
         return settings.engine
+
     from engine.trtllm import unusable_reason
 
     reason = unusable_reason()
-    logger.info(
-        "Engine: %s", f"embedded, because {reason}" if reason else "TensorRT-LLM, which has a GPU here"
-    )
-    return "embedded" if reason else "tensorrt-llm"
+    if reason:
+        logger.info("Engine: embedded, because %s", reason)
+        return "embedded"
+    logger.info("Engine: TensorRT-LLM, which has a GPU here")
+    return "tensorrt-llm"
+
+
+def _choose_syntax(template_text: str | None, tokenizer: Tokenizer, settings: ModelSettings) -> Syntax:
+    try:
+        return choose_syntax(
+            template_text, tokenizer.added_tokens, settings.tool_call_parser, settings.reasoning_parser
+        )
+    except ValueError as error:
+        raise StartupError(f"--tool-call-parser: {error}") from error
+
+
+def _name_for_engine(settings: ModelSettings, kind: EngineKind, folder: Path) -> str:
+    """The model's folder or, for Triton, its name on the remote server. With no name, the engine looks."""
+    if kind != "triton":
+        return str(folder)
+    if settings.triton_model:
+        return settings.triton_model
+    if settings.tokenizer:
+        return settings.model
+    return ""
+
+
+def _adapters(settings: ModelSettings, kind: EngineKind) -> dict[str, str]:
+    """Each LoRA adapter's folder, by its name. The replay engine reads none, so none is fetched for it."""
+    if kind == "replay":
+        return dict(settings.lora_modules)
+    return {name: str(model_folder(source, weights=True)) for name, source in settings.lora_modules.items()}
 
 
 def _context_length(settings: ModelSettings, metadata: Metadata, kind: EngineKind) -> int:
-    own, wanted = metadata.context_length, settings.max_model_len
+    own = metadata.context_length
+    wanted = settings.max_model_len
     if own and wanted and wanted > own and kind != "replay":
         raise StartupError(f"--max-model-len {wanted} is more than this model's {own} tokens. Lower it.")
-    if length := wanted or own:
+    length = wanted or own
+    if length:
         return length
     raise StartupError(f"{settings.model} does not state its context length. Give it with --max-model-len.")
 

@@ -1,17 +1,24 @@
-"""What a model's config.json and generation_config.json say about it."""
+"""What a checkpoint's config.json (or Mistral's params.json) and generation_config.json say about it."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engine.config import Task
+from engine.files import read_json_object
 from openai_frontend.errors import StartupError
+from openai_frontend.models.files import is_mistral_format
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+
+# The keys under which a multimodal checkpoint keeps the config of its language model.
+LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
+
+# What TensorRT-LLM assumes for a params.json that states no context length.
+MISTRAL_CONTEXT_LENGTH = 128_000
 
 # The sampling options that a model or an operator may give defaults for, with their ranges.
 DEFAULT_RANGES = {
@@ -33,34 +40,51 @@ class Metadata:
     vocab_size: int | None
     eos_token_ids: tuple[int, ...]
     defaults: Mapping[str, float]  # by the names of `DEFAULT_RANGES`
+    model_type: str | None = None
 
 
 def read_metadata(folder: Path, overrides: Mapping[str, float]) -> Metadata:
-    whole = _read_json(folder / "config.json")
-    config = whole.get("pretrained_config") or whole  # A prebuilt TensorRT engine wraps the model's config.
-    config = {**config, **(config.get("text_config") or {})}
-    generation = _read_json(folder / "generation_config.json")
-    if "model_type" in whole and not (_context_length(config) and "vocab_size" in config):
-        config = {**_class_defaults(folder), **config}
+    """`overrides` are the operator's sampling defaults, which win over the checkpoint's."""
+    whole = _read_config(folder)
+    outer = whole.get("pretrained_config") or whole  # A prebuilt TensorRT engine wraps the model's config.
+    language = language_config(outer)
+    generation = read_json_object(folder / "generation_config.json", missing_ok=True)
+
+    sizes = _without_nulls(outer) | _without_nulls(language)
+    states_sizes = _context_length(sizes) and "vocab_size" in sizes
+    if "model_type" in whole and not states_sizes:
+        sizes = _class_defaults(folder) | sizes
+    built_length = whole.get("build_config", {}).get("max_seq_len")
+
     return Metadata(
-        task=_task(folder, config),
-        context_length=whole.get("build_config", {}).get("max_seq_len") or _context_length(config),
-        vocab_size=config.get("vocab_size"),
-        eos_token_ids=_ids(generation.get("eos_token_id", config.get("eos_token_id"))),
+        task=_task(folder, outer),
+        context_length=built_length or _context_length(sizes),
+        vocab_size=sizes.get("vocab_size"),
+        eos_token_ids=_eos_token_ids(generation, outer, language, sizes),
         defaults=_defaults(generation, overrides),
+        model_type=outer.get("model_type"),
     )
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read {path}: {error}.") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"Cannot read {path}: it must hold a JSON object.")
-    return content
+def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a config that describes the language model: all of it, unless the model is multimodal."""
+    for key in LANGUAGE_MODEL_KEYS:
+        part = config.get(key)
+        if part and isinstance(part, dict):
+            return part
+    return config
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    if not is_mistral_format(folder):
+        return read_json_object(folder / "config.json", missing_ok=True)
+    params = read_json_object(folder / "params.json")
+    length = params.get("max_position_embeddings") or params.get("max_seq_len") or MISTRAL_CONTEXT_LENGTH
+    return {"max_position_embeddings": length, "vocab_size": params.get("vocab_size")}
+
+
+def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def _class_defaults(folder: Path) -> dict[str, Any]:
@@ -68,29 +92,44 @@ def _class_defaults(folder: Path) -> dict[str, Any]:
     from transformers import AutoConfig
 
     try:
-        return dict(AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config().to_dict())
-    except (ValueError, OSError, ImportError):  # a class that only the model's own code defines
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return dict(config.get_text_config().to_dict())
+    except Exception:  # transformers fails in many ways on a config that is newer than itself.
         return {}
 
 
 def _task(folder: Path, config: Mapping[str, Any]) -> Task:
-    if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+    architectures = config.get("architectures") or ()
+    if any(name.endswith("ForSequenceClassification") for name in architectures):
         return "rerank"
-    return "embed" if (folder / "modules.json").is_file() else "generate"
+    if (folder / "modules.json").is_file():
+        return "embed"
+    return "generate"
 
 
 def _context_length(config: Mapping[str, Any]) -> int | None:
-    length: int | None = next((config[key] for key in CONTEXT_KEYS if config.get(key)), None)
+    stated = [config[key] for key in CONTEXT_KEYS if config.get(key)]
+    if not stated:
+        return None
+    length: int = stated[0]
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if length and rope.get("rope_type", rope.get("type")) == "yarn":
-        # Model cards tell users to add YaRN to the config, and to leave the length as it is.
-        original = rope.get("original_max_position_embeddings", length)
-        return max(length, int(original * (rope.get("factor") or 1)))
-    return length
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return length
+    # Model cards tell users to add YaRN to the config, and to leave the length as it is.
+    original = rope.get("original_max_position_embeddings", length)
+    factor = rope.get("factor") or 1
+    return max(length, int(original * factor))
 
 
-def _ids(value: int | list[int] | None) -> tuple[int, ...]:
-    return () if value is None else tuple(value) if isinstance(value, list) else (value,)
+def _eos_token_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+    """The EOS ids in the first of the configs that has any."""
+    for config in configs:
+        ids = config.get("eos_token_id")
+        if isinstance(ids, int):
+            return (ids,)
+        if ids:
+            return tuple(ids)
+    return ()
 
 
 def _defaults(generation: Mapping[str, Any], overrides: Mapping[str, float]) -> dict[str, float]:

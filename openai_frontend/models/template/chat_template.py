@@ -25,6 +25,7 @@ class ChatTemplate:
     """Safe to share between threads."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, syntax: Syntax) -> None:
+        self.source = source
         self._jinja = jinja = Jinja(source, tokenizer.hf.special_tokens_map)
         # Templates take other paths when they are given tools, so each case is probed.
         chat = find_habits(jinja, with_tools=False, native_calls=syntax.native)

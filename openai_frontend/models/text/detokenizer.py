@@ -4,7 +4,7 @@ from codecs import utf_8_decode
 from collections.abc import Sequence
 from typing import Protocol
 
-from openai_frontend.models.text.vocabulary import Vocabulary
+from openai_frontend.models.text.token_table import TokenTable
 
 _CONTEXT = 4  # tokens; enough to hold any character
 
@@ -22,11 +22,11 @@ class TableDetokenizer:
 
     __slots__ = ("_at_start", "_hidden", "_is_clear", "_pending", "_texts", "_token_bytes")
 
-    def __init__(self, vocabulary: Vocabulary, context_ids: Sequence[int], hidden: frozenset[int]) -> None:
-        self._texts = vocabulary.texts
-        self._token_bytes = vocabulary.token_bytes
+    def __init__(self, table: TokenTable, context_ids: Sequence[int], hidden: frozenset[int]) -> None:
+        self._texts = table.texts
+        self._token_bytes = table.token_bytes
         self._hidden = hidden
-        self._at_start = vocabulary.drops_first_space and not context_ids
+        self._at_start = table.drops_first_space and not context_ids
         context = b"".join(map(self._token_bytes, context_ids[-_CONTEXT:]))
         self._pending = context[utf_8_decode(context, "replace", False)[1] :]
         self._is_clear = not (self._at_start or self._pending)
@@ -54,8 +54,8 @@ class TableDetokenizer:
 class WindowDetokenizer:
     """For the rest: decodes each token after the few before it, and takes what that added."""
 
-    def __init__(self, vocabulary: Vocabulary, context_ids: Sequence[int], hidden: frozenset[int]) -> None:
-        self._decode = vocabulary.decode
+    def __init__(self, table: TokenTable, context_ids: Sequence[int], hidden: frozenset[int]) -> None:
+        self._decode = table.decode
         self._hidden = hidden
         self._sent = list(context_ids[-_CONTEXT:])
         self._pending: list[int] = []

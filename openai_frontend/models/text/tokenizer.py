@@ -11,7 +11,7 @@ from openai_frontend.models.text.loading import load_pretrained, unusable
 from openai_frontend.models.text.pieces import PieceEncoder, extend
 from openai_frontend.models.text.prompt import RenderedPrompt, well_formed
 from openai_frontend.models.text.token_length import longest_token
-from openai_frontend.models.text.vocabulary import Vocabulary
+from openai_frontend.models.text.token_table import TokenTable
 
 
 class Tokenizer:
@@ -30,7 +30,7 @@ class Tokenizer:
         self.longest_token = longest_token(hf, max(map(len, spellings)))
         self._encoder = choose_encoder(hf, list(self.added_tokens))
         self._pieces = PieceEncoder(hf, self._encoder, self.special_ids, cache_bytes)
-        self._vocabulary = Vocabulary(hf, self.size)
+        self._table = TokenTable(hf, self.size)
 
     @classmethod
     def load(cls, folder: str, *, trust_remote_code: bool, cache_bytes: int) -> Tokenizer:
@@ -59,11 +59,11 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text: nothing, if it only pads the model's vocabulary."""
-        return self._vocabulary.token_bytes(token_id)
+        return self._table.token_bytes(token_id)
 
     def detokenizer(
         self, context_ids: Sequence[int] = (), hidden: frozenset[int] = frozenset()
     ) -> Detokenizer:
         """For the output that continues `context_ids`. The `hidden` ids give no text."""
-        kind = TableDetokenizer if self._vocabulary.is_table else WindowDetokenizer
-        return kind(self._vocabulary, context_ids, hidden)
+        kind = TableDetokenizer if self._table.is_table else WindowDetokenizer
+        return kind(self._table, context_ids, hidden)

@@ -11,7 +11,7 @@ from tests.support.templates import template_text
 from tool_parsers import choose_syntax
 
 PUBLISHED = {"smol": SMOL, "granite": GRANITE}
-SPECIAL = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>|｜DSML｜")
+SPECIAL = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_\w+>|</assistant>|｜DSML｜")
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<b>"]
 
 

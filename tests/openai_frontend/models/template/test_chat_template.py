@@ -137,6 +137,7 @@ def test_named_templates_are_chosen_by_the_presence_of_tools(model):
         ECHO.encode("utf-8-sig"),
         ECHO.replace("\n", "\r\n").encode("utf-16"),
         ECHO.replace("\n", "\r").encode(),
+        ECHO.encode("utf-16-le"),
         json.dumps({"chat_template": ECHO}).encode(),
         json.dumps({"chat_template": [{"name": "default", "template": ECHO}]}).encode(),
     ],
@@ -152,7 +153,6 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
         (None, "Cannot read"),
         (b"", "no chat template"),
         (b"\xe9 messages", "UTF-8"),
-        (ECHO.encode("utf-16-le"), "UTF-8"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, data, reason):
