@@ -1,6 +1,6 @@
-"""A real engine for a CPU, or a GPU through torch: our own scheduler and sampler over a transformers model.
+"""The embedded engine: our own scheduler and sampler over a transformers model, on a CPU or a GPU.
 
-Start at `worker` (the step), then `scheduler` (what runs in it) and `startup` (which runner computes it).
+Read `worker` (one step), then `scheduler` (what a step computes) and `runners` (what computes it).
 """
 
 from __future__ import annotations

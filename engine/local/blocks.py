@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache, and which blocks hold a prefix worth reusing. No tensors here."""
+"""The KV cache's bookkeeping: which sequences hold each block, and which blocks hold a reusable prefix."""
 
 from __future__ import annotations
 
@@ -12,18 +12,24 @@ BLOCK_TOKENS = 16
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+    return (tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS
 
 
 class Blocks:
-    """A block is untouched, empty, held by sequences, or idle: full, and kept until its room is needed."""
+    """Every block is in one of four states.
 
-    def __init__(self, count: int, *, share: bool) -> None:
+    untouched  It has never been used, so on a CPU its memory is not yet resident.
+    held       One or more running sequences use it.
+    idle       Nobody holds it, but it is full and has a key, so a later prompt can reuse it.
+    empty      Nobody holds it, and its contents are of no use.
+    """
+
+    def __init__(self, count: int, *, share_prefixes: bool) -> None:
         self._count = count
-        self._share = share
-        self._untouched = 0  # the first block that has never been used
+        self._share_prefixes = share_prefixes
+        self._first_untouched = 0
         self._empty: list[int] = []
-        self._holders: dict[int, int] = {}
+        self._holders: dict[int, int] = {}  # how many sequences hold each held block
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
@@ -38,9 +44,11 @@ class Blocks:
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Give a new sequence its cached prefix and room for its other tokens, if `spare` blocks remain."""
-        found = self._prefix(sequence)
-        needed = blocks_for(len(sequence.tokens)) - sum(block in self._holders for block in found)
-        if needed + spare > self._count - len(self._holders):
+        found = self._cached_prefix(sequence)
+        already_held = [block for block in found if block in self._holders]
+        needed = blocks_for(len(sequence.tokens)) - len(already_held)
+        available = self._count - len(self._holders)
+        if needed + spare > available:
             return False
         for block in found:
             self._idle.pop(block, None)
@@ -51,7 +59,7 @@ class Blocks:
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
-        """Make room for all of a sequence's tokens, if there is any."""
+        """Give a sequence blocks for all of its tokens. Returns False if the cache runs out."""
         while len(sequence.blocks) * BLOCK_TOKENS < len(sequence.tokens):
             if len(self._holders) == self._count:
                 return False
@@ -60,18 +68,22 @@ class Blocks:
             sequence.blocks.append(block)
         return True
 
-    def offer(self, sequence: Sequence) -> None:
+    def publish(self, sequence: Sequence) -> None:
         """Let later requests find the blocks that this sequence has filled."""
+        if not self._share_prefixes:
+            return
         keys = sequence.block_keys
-        while self._share and len(keys) < sequence.computed // BLOCK_TOKENS:
-            block, key = sequence.blocks[len(keys)], _next_key(sequence, keys)
+        while len(keys) < sequence.computed // BLOCK_TOKENS:
+            block = sequence.blocks[len(keys)]
+            key = _next_key(sequence, keys)
             keys.append(key)
             if key not in self._by_key:
                 self._by_key[key] = block
                 self._keys[block] = key
 
     def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # so that a prefix is evicted from its end
+        # The last blocks become idle first, so that a prefix is evicted from its end.
+        for block in reversed(sequence.blocks):
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
@@ -79,34 +91,47 @@ class Blocks:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)
-        sequence.blocks, sequence.block_keys = [], []
+        sequence.blocks = []
+        sequence.block_keys = []
         sequence.computed = 0
         sequence.model_cache = None
 
-    def _prefix(self, sequence: Sequence) -> list[int]:
-        found: list[int] = []
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """The blocks that already hold the sequence's leading tokens."""
+        if not self._share_prefixes or sequence.scoring:
+            return []
+        found = []
         keys: list[bytes] = []
-        if self._share and not sequence.scoring:
-            for _ in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):  # the last token yields the logits
-                keys.append(_next_key(sequence, keys))
-                if keys[-1] not in self._by_key:
-                    break
-                found.append(self._by_key[keys[-1]])
+        # The last token is always computed, because the next token is sampled from its logits.
+        reusable_blocks = (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        for _ in range(reusable_blocks):
+            key = _next_key(sequence, keys)
+            if key not in self._by_key:
+                break
+            keys.append(key)
+            found.append(self._by_key[key])
         return found
 
     def _take(self) -> int:
+        """A block that nobody holds. An idle one is evicted only when there is no other."""
         if self._empty:
             return self._empty.pop()
-        if self._untouched < self._count:
-            self._untouched += 1
-            return self._untouched - 1
+        if self._first_untouched < self._count:
+            block = self._first_untouched
+            self._first_untouched += 1
+            return block
         block, _ = self._idle.popitem(last=False)
         del self._by_key[self._keys.pop(block)]
         return block
 
 
 def _next_key(sequence: Sequence, keys: list[bytes]) -> bytes:
-    """A digest of the salt, the adapter and every token up to the end of the block after `keys`."""
-    request, start = sequence.request, len(keys) * BLOCK_TOKENS
-    before = keys[-1] if keys else sha256(ascii((request.cache_salt, request.adapter)).encode()).digest()
-    return sha256(before + array("q", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()).digest()
+    """The key of the block that follows `keys`: a digest of the salt, the adapter and every token so far."""
+    if keys:
+        previous = keys[-1]
+    else:
+        request = sequence.request
+        previous = sha256(ascii((request.cache_salt, request.adapter)).encode()).digest()
+    start = len(keys) * BLOCK_TOKENS
+    tokens = array("q", sequence.tokens[start : start + BLOCK_TOKENS])
+    return sha256(previous + tokens.tobytes()).digest()

@@ -1,4 +1,8 @@
-"""The embedded engine as the event loop sees it: streams on one side, a thread that steps on the other."""
+"""The embedded engine's threads.
+
+The event loop takes requests and feeds their streams. The engine's thread loads the model and runs the
+worker's steps. A third thread compiles constraints, so that a large grammar delays neither of the others.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,7 @@ from engine.local.sequence import Sequence
 from engine.local.worker import Outcome, Worker
 from engine.protocol import Constraint, Description, Report, Request
 from engine.stream import Stream
+from engine.threads import in_daemon_thread
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -34,17 +39,16 @@ class EmbeddedEngine:
     def __init__(self, start: Callable[[], Worker], tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._streams: dict[Sequence, Stream] = {}  # used on the loop only
-        self._compiling: dict[Sequence, asyncio.Future[Guide]] = {}  # likewise
+        self._streams: dict[Sequence, Stream] = {}  # used only on the event loop
+        self._compiling: dict[Sequence, asyncio.Future[Guide]] = {}  # used only on the event loop
         self._compiler = ThreadPoolExecutor(1, "embedded-grammars")
-        self._guides: Guides | None = None  # used on the compiler's thread only
-        self._arrivals: deque[Sequence] = deque()
+        self._guides: Guides | None = None  # used only on the compiler's thread
+        self._arrivals: deque[Sequence] = deque()  # from the event loop to the engine's thread
         self._wake = threading.Event()
         self._worker: Worker | None = None
         self._ended: str | None = None  # why no more requests are taken
         ready: Future[Description] = Future()
-        self._thread = threading.Thread(target=self._main, args=(start, ready), name="embedded", daemon=True)
-        self._thread.start()
+        self._stopped = in_daemon_thread(partial(self._main, start, ready), "embedded")
         try:
             self.description = ready.result()
         except BaseException:
@@ -54,19 +58,22 @@ class EmbeddedEngine:
 
     def generate(self, request: Request) -> Stream:
         self._loop = asyncio.get_running_loop()
-        if error := self._refusal(request):
+        error = self._refusal(request)
+        if error is not None:
             stream = Stream()
             stream.fail(error)
             return stream
         sequence = Sequence(request)
-        stream = self._streams[sequence] = Stream(partial(self._abort, sequence))
+        stream = Stream(partial(self._abort, sequence))
+        self._streams[sequence] = stream
         if request.constraint is None:
             self._submit(sequence)
         else:
-            compiling = self._compiling[sequence] = self._loop.run_in_executor(
+            compiling = self._loop.run_in_executor(
                 self._compiler, self._compile, request.constraint, request.sampling.eos_token_ids
             )
-            compiling.add_done_callback(partial(self._compiled, sequence))
+            self._compiling[sequence] = compiling
+            compiling.add_done_callback(partial(self._on_compiled, sequence))
         return stream
 
     def report(self) -> Report:
@@ -83,13 +90,14 @@ class EmbeddedEngine:
 
     async def close(self) -> None:
         self._end("The engine was closed.")
-        await asyncio.to_thread(self._thread.join, CLOSE_TIMEOUT)
+        await asyncio.wait([asyncio.wrap_future(self._stopped)], timeout=CLOSE_TIMEOUT)
 
     def _refusal(self, request: Request) -> EngineError | None:
-        """The caller checks these too, but on a GPU one bad index would poison every request."""
+        """The caller checks these too, but on a GPU one index out of range would fail every later request."""
         if self._ended:
             return EngineUnavailable(self._ended)
-        limits, prompt = self.description, request.prompt_ids
+        limits = self.description
+        prompt = request.prompt_ids
         if request.adapter is not None and request.adapter not in limits.adapters:
             return RequestRejected(f"There is no adapter named {request.adapter!r}.")
         if not prompt or min(prompt) < 0 or max(prompt) >= limits.vocab_size:
@@ -101,19 +109,24 @@ class EmbeddedEngine:
     def _compile(self, constraint: Constraint, eos_token_ids: tuple[int, ...]) -> Guide:
         from engine.constraints.guide import Guides
 
-        guides = self._guides = self._guides or Guides(self._tokenizer, self.description.vocab_size)
+        guides = self._guides
+        if guides is None:
+            guides = Guides(self._tokenizer, self.description.vocab_size)
+            self._guides = guides
         return guides.start(constraint, eos_token_ids)
 
-    def _compiled(self, sequence: Sequence, compiling: asyncio.Future[Guide]) -> None:
-        wanted = self._compiling.pop(sequence, None) is not None
+    def _on_compiled(self, sequence: Sequence, compiling: asyncio.Future[Guide]) -> None:
+        still_wanted = sequence in self._compiling
+        self._compiling.pop(sequence, None)
         if compiling.cancelled():
             return
-        if error := compiling.exception():
+        error = compiling.exception()
+        if error is not None:
             if not isinstance(error, EngineError):
                 log.error("A constraint could not be prepared", exc_info=error)
                 error = EngineError(f"The constraint could not be prepared: {error}")
             self._deliver([(sequence, error)])
-        elif wanted:
+        elif still_wanted:
             sequence.guide = compiling.result()
             self._submit(sequence)
 
@@ -123,13 +136,15 @@ class EmbeddedEngine:
 
     def _abort(self, sequence: Sequence) -> None:
         self._streams.pop(sequence, None)
-        if compiling := self._compiling.pop(sequence, None):
+        compiling = self._compiling.pop(sequence, None)
+        if compiling is not None:
             compiling.cancel()
         sequence.aborted = True
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         for sequence, outcome in outcomes:
-            if (stream := self._streams.get(sequence)) is None:
+            stream = self._streams.get(sequence)
+            if stream is None:  # the request was aborted during the step
                 continue
             if isinstance(outcome, EngineError):
                 del self._streams[sequence]
@@ -147,11 +162,11 @@ class EmbeddedEngine:
         self._guides = None
         self._deliver([(sequence, EngineUnavailable(self._ended)) for sequence in self._streams])
 
-    # The rest runs on the engine's thread.
+    # The methods below run on the engine's thread.
 
     def _main(self, start: Callable[[], Worker], ready: Future[Description]) -> None:
-        # Loading here too leaves the process with one OpenMP team. With two, its threads outnumber the
-        # cores and stop spinning between operators, which slows every step.
+        # OpenMP starts a team of threads for each thread that calls torch. Loading the model on the thread
+        # that runs it leaves the process with only one team.
         try:
             self._worker = start()
         except BaseException as error:
@@ -177,7 +192,9 @@ class EmbeddedEngine:
             if worker.scheduler.idle:
                 self._wake.wait()
                 self._wake.clear()
-            elif outcomes := worker.step():
+                continue
+            outcomes = worker.step()
+            if outcomes:
                 self._call_on_loop(partial(self._deliver, outcomes))
 
     def _call_on_loop(self, callback: Callable[[], None]) -> None:

@@ -1,74 +1,104 @@
-"""Which path computes an architecture exactly. Whatever is not known to be safe takes the plain one."""
+"""Which runner computes a model exactly. A model that is not known to be safe gets the plain one.
+
+A multimodal model is judged by its text decoder.
+"""
 
 from __future__ import annotations
 
 from typing import Any, Literal
 
-Path = Literal["fused", "packed", "plain"]
+RunnerKind = Literal["fused", "packed", "plain"]
 
-_LLAMA_SHAPED = frozenset({"llama", "mistral", "qwen2", "qwen3", "smollm3", "granite", "granitemoehybrid"})
+# Their RoPE takes a time, a height and a width for each token. For text, all three are its position.
+THREE_AXIS_ROPE = frozenset({"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"})
 
-# Their tokens meet only in causal attention, which they call through transformers' `AttentionInterface`.
-_PACKABLE = _LLAMA_SHAPED | {
-    *("cohere", "gemma", "glm4", "gpt_neox", "granitemoe", "mixtral", "olmo", "olmo2"),
-    *("phi", "phi3", "qwen3_moe", "starcoder2"),
+_LLAMA_SHAPED = THREE_AXIS_ROPE | {
+    "granite",
+    "granitemoehybrid",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
 }
 
-# Attention only, though with windows, caps or sinks: their own caches take a prompt in pieces.
-_SPLITTABLE = _PACKABLE | {"cohere2", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "olmo3"}
+# Their tokens interact only in causal attention, which they call through transformers' `AttentionInterface`.
+_PACKABLE = _LLAMA_SHAPED | {
+    "cohere",
+    "gemma",
+    "glm4",
+    "gpt_neox",
+    "granitemoe",
+    "ministral3",
+    "mixtral",
+    "olmo",
+    "olmo2",
+    "phi",
+    "phi3",
+    "qwen3_moe",
+    "qwen3_vl_moe_text",
+    "starcoder2",
+}
 
+# The others here have sliding windows, logit caps or sinks, but their own caches allow chunked prefill.
+_CHUNKABLE = _PACKABLE | {"cohere2", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "olmo3"}
+
+# RoPE types whose frequencies do not depend on the sequence's length.
 _FIXED_ROPE = frozenset({"default", "linear", "llama3", "yarn"})
-_FULL_ATTENTION = frozenset({"attention", "full_attention"})
+_ATTENTION_LAYERS = frozenset({"attention", "full_attention", "sliding_attention"})
 
 
-def choose_path(model: Any, context_length: int) -> Path:
-    config = model.config
-    if not (splits_prompts(model) and config.model_type in _PACKABLE):
+def fastest_runner(model: Any, context_length: int) -> RunnerKind:
+    config = model.config.get_text_config()
+    if config.model_type not in _PACKABLE or not allows_chunked_prefill(model):
         return "plain"
-    if getattr(config, "quantization_config", None) or _has_window(config, context_length):
+    if getattr(model.config, "quantization_config", None):
         return "plain"
-    dense = not getattr(config, "num_local_experts", 0)
-    return (
-        "fused" if config.model_type in _LLAMA_SHAPED and dense and config.hidden_act == "silu" else "packed"
-    )
+    window = getattr(config, "sliding_window", None)
+    if window is not None and window < context_length:
+        return "plain"
+    has_experts = getattr(config, "num_local_experts", 0)
+    if config.model_type in _LLAMA_SHAPED and config.hidden_act == "silu" and not has_experts:
+        return "fused"
+    return "packed"
 
 
-def splits_prompts(model: Any) -> bool:
-    """Whether a prompt computed in pieces gives what it gives whole."""
-    config = model.config
-    return (
-        type(model).__module__.startswith("transformers.models.")
-        and config.model_type in _SPLITTABLE
-        and getattr(config, "is_causal", True)
-        and not getattr(config, "use_bidirectional_attention", False)
-        and _layer_types(config) <= _FULL_ATTENTION | {"sliding_attention"}
-        and _rope_types(config) <= _FIXED_ROPE
-    )
+def allows_chunked_prefill(model: Any) -> bool:
+    """Whether a prompt gives the same logits when it is computed in chunks."""
+    config = model.config.get_text_config()
+    has_own_code = not type(model).__module__.startswith("transformers.models.")
+    if has_own_code or config.model_type not in _CHUNKABLE:
+        return False
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        return False
+    return _layer_types(config) <= _ATTENTION_LAYERS and _rope_types(config) <= _FIXED_ROPE
 
 
-def rope_switch(config: Any) -> int:
-    """The length past which LongRoPE changes its frequencies, and so voids a cache. -1 if there is none."""
-    config = config.get_text_config()
+def longrope_threshold(model: Any) -> int | None:
+    """The length past which LongRoPE changes its frequencies, which invalidates the cached keys."""
+    config = model.config.get_text_config()
     if "longrope" not in _rope_types(config):
-        return -1
+        return None
     name = "original_max_position_embeddings"
     return int(_rope(config).get(name) or getattr(config, name, config.max_position_embeddings))
 
 
-def _has_window(config: Any, context_length: int) -> bool:
-    window = getattr(config, "sliding_window", None)
-    return window is not None and window < context_length
-
-
 def _layer_types(config: Any) -> set[str]:
-    return set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    return set(_first_set(config, "layer_types", "layers_block_type") or ())
 
 
 def _rope(config: Any) -> dict[str, Any]:
-    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return _first_set(config, "rope_parameters", "rope_scaling") or {}
 
 
 def _rope_types(config: Any) -> set[str]:
     rope = _rope(config)
-    kinds = [value for value in rope.values() if isinstance(value, dict)] or [rope]  # one for each layer type
-    return {kind.get("rope_type") or kind.get("type") or "default" for kind in kinds}
+    # Some models have one group of parameters for each type of layer.
+    groups = [value for value in rope.values() if isinstance(value, dict)]
+    if not groups:
+        groups = [rope]
+    return {group.get("rope_type") or group.get("type") or "default" for group in groups}
+
+
+def _first_set(config: Any, name: str, older_name: str) -> Any:
+    return getattr(config, name, None) or getattr(config, older_name, None)

@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 
 Product = Callable[[Tensor], Tensor]
 
+SLICE_ROWS = 256  # a large weight is inspected in slices of this many rows, to keep the copies small
+_USUAL_BATCH_ROWS = 8  # oneDNN chooses a weight's layout for this batch size
+
 
 def pack(weight: Tensor, bias: Tensor | None = None) -> Product:
     """A function equal to `linear(x, weight, bias)` up to rounding."""
@@ -23,26 +26,27 @@ def pack(weight: Tensor, bias: Tensor | None = None) -> Product:
         sample = torch.linspace(-1, 1, 2 * weight.shape[1]).view(2, -1).to(weight.dtype)
         expected = functional.linear(sample, weight, bias).float()
         tolerance = max(1e-4, 4 * torch.finfo(weight.dtype).eps) * expected.norm()
-        for form in (_half_weights, _onednn):
+        for form in (_fbgemm_float16, _onednn):
             try:
                 product = form(weight, bias)
-                if product and (product(sample) - expected).norm() <= tolerance:
+                if product is not None and (product(sample) - expected).norm() <= tolerance:
                     return product
             except (AttributeError, RuntimeError, TypeError) as error:
                 log.debug("%s is not available: %s", form.__name__, error)
     return lambda x: functional.linear(x, weight, bias)
 
 
-def _half_weights(weight: Tensor, bias: Tensor | None) -> Product | None:
+def _fbgemm_float16(weight: Tensor, bias: Tensor | None) -> Product | None:
     """fbgemm computes in float32 from float16 weights, which halves the memory that a step reads.
 
-    Weights saved in 16 bits survive that, except for the last bits of those very near zero. It is used only
-    when the loss is less than float32's own rounding.
+    Weights that were saved in 16 bits fit float16, except for the last bits of those very near zero. This
+    form is used only when that loss is less than float32's own rounding.
     """
     if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return None
-    loss = torch.stack([(rows.half() - rows).norm() for rows in torch.split(weight, 256)]).norm()
-    if not loss <= weight.norm() * 2**-24:
+    losses = [(rows.half() - rows).norm() for rows in torch.split(weight, SLICE_ROWS)]
+    loss = torch.stack(losses).norm()
+    if loss.isnan() or loss > weight.norm() * 2**-24:
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
     multiply = torch.ops.quantized.linear_dynamic_fp16.default
@@ -50,18 +54,20 @@ def _half_weights(weight: Tensor, bias: Tensor | None) -> Product | None:
 
 
 def _onednn(weight: Tensor, bias: Tensor | None) -> Product | None:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 8)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_BATCH_ROWS)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x, packed, bias, "none", [], "")
 
 
 class PackedLinear(torch.nn.Module):
-    """Stands in for a `Linear` inside a transformers model."""
+    """Replaces a `Linear` inside a transformers model."""
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
         self._product = pack(linear.weight, linear.bias)
-        self._width = linear.out_features
+        self._out_features = linear.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x) if x.numel() else x.new_empty(*x.shape[:-1], self._width)
+        if not x.numel():  # the packed operators refuse an input with no rows
+            return x.new_empty(*x.shape[:-1], self._out_features)
+        return self._product(x)

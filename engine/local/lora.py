@@ -14,12 +14,16 @@ from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from engine import peft
+from engine.local.model_class import is_multimodal, text_decoder
 from engine.local.sequence import Chunk
 
 # One layer's (down, up) matrices for each adapter. The layer's output gains x @ down @ up.
 Updates = dict[str, tuple[Tensor, Tensor]]
 
 _PICKLED_WEIGHTS_FILE = "adapter_model.bin"  # what older releases of PEFT saved
+# Where a multimodal model's text decoder was when an adapter was trained. That depends on the release of
+# transformers, and on whether the trainer loaded the text model alone.
+_DECODER_PATHS = ("model.language_model.", "language_model.model.", "model.")
 
 
 class Adapters:
@@ -79,9 +83,10 @@ def _load(folder: Path, model: Any) -> dict[Module, tuple[Tensor, Tensor]]:
     options = peft.read_options(folder)
     weights = _load_weights(folder)
     shapes = {key: weight.shape for key, weight in weights.items()}
+    layers = _layers_by_name(model)
     updates = {}
     for adapted in peft.adapted_layers(options, shapes):
-        layer = _find_layer(model, adapted.name)
+        layer = _find_layer(model, layers, adapted.name)
         if _features(layer) != (adapted.in_features, adapted.out_features):
             raise peft.UnusableAdapter(f"its weights for {adapted.name} do not fit this model")
         # The copy lets go of the file, which safetensors maps into memory.
@@ -105,11 +110,21 @@ def _load_weights(folder: Path) -> dict[str, Tensor]:
     raise peft.UnusableAdapter(f"it has no {peft.WEIGHTS_FILE} or {_PICKLED_WEIGHTS_FILE}")
 
 
-def _find_layer(model: Any, name: str) -> Module:
-    try:
-        layer: Module = model.get_submodule(name)
-    except AttributeError:
-        raise peft.UnusableAdapter(f"it adapts {name}, which this model does not have") from None
+def _layers_by_name(model: Any) -> dict[str, Module]:
+    """The model's layers, under every name by which an adapter may know them."""
+    layers = {}
+    if is_multimodal(model):
+        for name, layer in text_decoder(model).named_modules():
+            for path in _DECODER_PATHS:
+                layers[path + name] = layer
+    layers.update(model.named_modules())
+    return layers
+
+
+def _find_layer(model: Any, layers: Mapping[str, Module], name: str) -> Module:
+    layer = layers.get(name)
+    if layer is None:
+        raise peft.UnusableAdapter(f"it adapts {name}, which this model does not have")
     # The output layer and a mixture's experts see only some of a batch's rows.
     sees_every_row = layer is not model.get_output_embeddings() and ".experts." not in name
     if not sees_every_row or not isinstance(layer, torch.nn.Linear | Conv1D):

@@ -1,4 +1,4 @@
-"""How much memory there is to use, and giving it back."""
+"""Measuring free memory, and returning freed memory to the system."""
 
 from __future__ import annotations
 
@@ -9,22 +9,25 @@ from pathlib import Path
 import psutil
 import torch
 
-from engine.local.cgroups import cgroup_room
+from engine.local.cgroups import cgroup_free_bytes
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    return min([psutil.virtual_memory().available, *cgroup_room(Path("/"))])
+        free, _total = torch.cuda.mem_get_info(device)
+        return free
+    return min([psutil.virtual_memory().available, *cgroup_free_bytes(Path("/"))])
 
 
 def return_freed_memory() -> None:
-    """Hand to the system what torch and glibc would otherwise keep for themselves."""
+    """Release the memory that torch's and glibc's allocators would otherwise keep for reuse."""
     torch.cuda.empty_cache()
-    with suppress(OSError, AttributeError, TypeError):
+    with suppress(OSError, AttributeError, TypeError):  # only glibc has malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def in_words(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.3g} MiB"
+def format_bytes(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.3g} MiB"

@@ -25,14 +25,17 @@ _NOT_A_NUMBER = "The model's output is not a number. If it runs in float16, try 
 
 class Sampler:
     def __init__(self, request: Request) -> None:
-        self._sampling = sampling = request.sampling
+        sampling = request.sampling
+        self._sampling = sampling
         self.ending_ids = sampling.ending_ids
         self._greedy = sampling.temperature == 0 or sampling.top_p == 0 or sampling.top_k == 1
         self._random = np.random.default_rng(sampling.seed)
         self._bias_ids = np.array(list(sampling.logit_bias), dtype=np.intp)
         self._bias = np.array(list(sampling.logit_bias.values()), dtype=np.float64).clip(-_HUGE, _HUGE)
-        self._seen = set(request.prompt_ids) if sampling.repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()
+        self._seen: set[int] = set()  # the repetition penalty counts the prompt's tokens too
+        if sampling.repetition_penalty != 1:
+            self._seen.update(request.prompt_ids)
+        self._counts: Counter[int] = Counter()  # of generated tokens only
         self._generated = 0
 
     def sample(self, logits: NDArray[np.float32], allowed: NDArray[np.bool_] | None = None) -> int:
@@ -62,9 +65,11 @@ class Sampler:
             ids = np.fromiter(self._seen, np.intp)
             scores[ids] *= np.where(scores[ids] > 0, 1 / penalty, penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            presence, each = np.clip([sampling.presence_penalty, sampling.frequency_penalty], -_HUGE, _HUGE)
+            presence = np.clip(sampling.presence_penalty, -_HUGE, _HUGE)
+            frequency = np.clip(sampling.frequency_penalty, -_HUGE, _HUGE)
             ids = np.fromiter(self._counts, np.intp)
-            scores[ids] -= presence + each * np.fromiter(self._counts.values(), np.float64)
+            counts = np.fromiter(self._counts.values(), np.float64)
+            scores[ids] -= presence + frequency * counts
 
     def _forbid_ending(self, scores: Scores) -> None:
         """Rule out the ending ids, unless the grammar leaves nothing else."""
@@ -77,16 +82,19 @@ class Sampler:
     def _draw(self, scores: Scores) -> int:
         """Sample by an exponential race, given scores whose maximum is 0.
 
-        Each id has its own noise, so the rounding that a different batch brings changes the token only in
-        a near tie. Walking a cumulative sum would let every id's rounding move the choice.
+        Each id's weight is divided by its own exponential noise, and the largest quotient wins. A different
+        batch rounds the logits differently, and this way that changes the token only in a near tie. With a
+        cumulative sum, the rounding of every id could move the choice.
         """
         with np.errstate(over="ignore", under="ignore"):
             scaled = scores / min(self._sampling.temperature, _HUGE)
             weights = np.exp(scaled.astype(np.float32))
         floor = max(_least_weight(weights, self._sampling), np.finfo(np.float32).tiny)
         kept = weights >= floor
-        if 0 < self._sampling.top_k < len(scores):  # by score: a huge temperature makes the weights equal
-            kept &= scores >= np.partition(scores, -self._sampling.top_k)[-self._sampling.top_k]
+        top_k = self._sampling.top_k
+        if 0 < top_k < len(scores):
+            # This compares scores, because a huge temperature makes all the weights equal.
+            kept &= scores >= np.partition(scores, -top_k)[-top_k]
         noise = self._random.standard_exponential(len(scores)) + 1 / _HUGE
         return int((weights * kept / noise).argmax())
 
@@ -98,10 +106,12 @@ def _least_weight(weights: NDArray[np.float32], sampling: Sampling) -> float:
     if 0 < sampling.top_k < len(weights):
         weights = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
     total = float(weights.sum(dtype=np.float64))
-    # Tokens this light cannot add up to the tail that is cut, so they need no sorting.
-    ranked = np.sort(weights[weights >= min(1.0, total * (1 - sampling.top_p) / len(weights))])[::-1]
-    last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), total * sampling.top_p))
-    return max(float(ranked[min(last, len(ranked) - 1)]), sampling.min_p)
+    # All the tokens below this weight together weigh less than what top-p cuts, so they need no sorting.
+    negligible = min(1.0, total * (1 - sampling.top_p) / len(weights))
+    ranked = np.sort(weights[weights >= negligible])[::-1]
+    last_kept = int(np.searchsorted(ranked.cumsum(dtype=np.float64), total * sampling.top_p))
+    last_kept = min(last_kept, len(ranked) - 1)
+    return max(float(ranked[last_kept]), sampling.min_p)
 
 
 def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
@@ -110,8 +120,8 @@ def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[TokenLog
     chosen = logprobs.gather(1, torch.tensor(tokens)[:, None])[:, 0]
     if chosen.isnan().any():
         raise EngineError(_NOT_A_NUMBER)
-    values, ids = logprobs.topk(min(alternatives, logprobs.shape[1]))
-    return [
-        TokenLogprobs(logprob, tuple(zip(top_ids, top_values, strict=True)))
-        for logprob, top_ids, top_values in zip(chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
-    ]
+    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    entries = []
+    for logprob, ids, values in zip(chosen.tolist(), top.indices.tolist(), top.values.tolist(), strict=True):
+        entries.append(TokenLogprobs(logprob, tuple(zip(ids, values, strict=True))))
+    return entries

@@ -1,8 +1,8 @@
 """What each step computes.
 
 First come, first served. Every decoding sequence gets its token, and prompts share what is left of the
-step's budget. When the cache is full the newest sequence gives up its blocks and returns to the head of the
-queue, to be computed again. The oldest always fits, so every request ends.
+step's token budget. When the KV cache is full, the newest sequence is preempted: it gives up its blocks and
+returns to the head of the queue, to be computed again. The oldest always fits, so every request ends.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class StepLimits:
     sequences: int
     tokens: int
     scored_tokens: int  # prompt positions that need logits, which are as wide as the vocabulary
-    splits_prompts: bool = True  # if not, a prompt is computed whole even when it exceeds the limits
+    chunks_prompts: bool = True  # if not, a prompt is computed whole even when it exceeds the limits
 
 
 class Scheduler:
@@ -38,34 +38,51 @@ class Scheduler:
         self._drop_aborted()
         self._make_room()
         chunks = []
-        tokens, scored = self._limits.tokens, self._limits.scored_tokens
+        tokens_left = self._limits.tokens
+        scored_left = self._limits.scored_tokens
         for sequence in self._candidates():
-            start, end = sequence.computed, len(sequence.tokens)
-            if self._limits.splits_prompts:
-                end = min(end, start + (min(tokens, scored) if sequence.scoring else tokens))
-            wanted = end - start if sequence.scoring else int(end == len(sequence.tokens))
-            chunks.append(Chunk(sequence, start, end, wanted))
-            tokens -= end - start
-            scored -= wanted if sequence.scoring else 0
-            if tokens <= 0 or scored <= 0:
+            if sequence.scoring:
+                chunk = self._next_chunk(sequence, min(tokens_left, scored_left))
+                scored_left -= chunk.size
+            else:
+                chunk = self._next_chunk(sequence, tokens_left)
+            chunks.append(chunk)
+            tokens_left -= chunk.size
+            if tokens_left <= 0 or scored_left <= 0:
                 break
         return chunks
 
-    def computed(self, chunk: Chunk) -> None:
+    def mark_computed(self, chunk: Chunk) -> None:
         chunk.sequence.computed = chunk.end
-        self.blocks.offer(chunk.sequence)
+        self.blocks.publish(chunk.sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.blocks.release(sequence)
         self.running.remove(sequence)
 
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
+        start = sequence.computed
+        end = len(sequence.tokens)
+        if self._limits.chunks_prompts:
+            end = min(end, start + budget)
+
+        if sequence.scoring:
+            wanted = end - start
+        elif end == len(sequence.tokens):
+            wanted = 1  # the next token is sampled from the last position
+        else:
+            wanted = 0
+        return Chunk(sequence, start, end, wanted)
+
     def _drop_aborted(self) -> None:
-        for sequence in [sequence for sequence in self.running if sequence.aborted]:
+        aborted = [sequence for sequence in self.running if sequence.aborted]
+        for sequence in aborted:
             self.remove(sequence)
         if any(sequence.aborted for sequence in self.waiting):
             self.waiting = deque(sequence for sequence in self.waiting if not sequence.aborted)
 
     def _make_room(self) -> None:
+        """Give each running sequence the blocks for its next token, preempting the newest if need be."""
         index = 0
         while index < len(self.running):
             if self.blocks.grow(self.running[index]):
@@ -77,14 +94,14 @@ class Scheduler:
                 self.waiting.appendleft(newest)
 
     def _candidates(self) -> Iterator[Sequence]:
-        """Running sequences, then new ones, each admitted only when the step has room to start on it.
+        """The running sequences, then waiting ones. Each of those is admitted only when it is reached.
 
-        Only the newest can be part-way through its prompt, so those that decode come first.
+        Only the newest running sequence can be part-way through its prefill, so decoding ones come first.
         """
         yield from self.running
         while self.waiting and len(self.running) < self._limits.sequences:
             sequence = self.waiting[0]
-            # A block to spare for each running sequence, or the newcomer would soon be sent back.
+            # Leave a spare block for each running sequence, or the new one would soon be preempted.
             if not self.blocks.admit(sequence, spare=len(self.running)):
                 return
             if not sequence.generated:

@@ -1,4 +1,4 @@
-"""One request's progress, and the piece of it that a step computes."""
+"""One request's progress, the chunk of it that a step computes, and the runner that computes chunks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Sequence:
-    """Once submitted it belongs to the engine's thread, except that the loop may set `aborted`."""
+    """Once submitted, a sequence belongs to the engine's thread. The event loop may only set `aborted`."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -24,11 +24,11 @@ class Sequence:
         self.aborted = False
         self.guide: Guide | None = None
         self.sampler: Sampler | None = None
-        self.computed = 0  # leading tokens whose keys and values are held
-        self.cached_tokens = 0
+        self.computed = 0  # how many leading tokens have their keys and values in the cache
+        self.cached_tokens = 0  # how many prompt tokens came from the prefix cache
         self.blocks: list[int] = []
-        self.block_keys: list[bytes] = []  # of the leading full blocks that have been looked up or offered
-        self.model_cache: Any = None  # on the plain path, in place of the blocks' contents
+        self.block_keys: list[bytes] = []  # the prefix cache's keys for the leading full blocks
+        self.model_cache: Any = None  # the model's own cache, which only the plain runner uses
         self.prompt_logprobs: list[TokenLogprobs] = []
 
     @property
@@ -63,11 +63,14 @@ class Runner(Protocol):
         """Whether it computes all chunks at once, with their keys and values in shareable blocks."""
 
     @property
-    def splits_prompts(self) -> bool:
+    def chunks_prompts(self) -> bool:
         """Whether a prompt may be computed in several chunks."""
 
     def reserve(self, blocks: int) -> None:
-        """Make room for this many blocks, in place of any earlier room."""
+        """Allocate a KV cache of this many blocks, replacing any earlier one."""
 
     def run(self, chunks: list[Chunk]) -> list[Iterable[Tensor]]:
-        """For each chunk, its wanted rows of logits: float32 on the CPU, in slabs of bounded size."""
+        """For each chunk, its wanted rows of logits, in float32 on the CPU.
+
+        A chunk's rows come as slabs: tensors of consecutive rows, each of a bounded size.
+        """

@@ -1,4 +1,4 @@
-"""One step of the engine: schedule, run the model, sample. Whatever fails, fails for its own request only."""
+"""One step of the engine: schedule, run the model, sample. A failure ends only the request that caused it."""
 
 from __future__ import annotations
 
@@ -27,9 +27,16 @@ class Worker:
 
     def step(self) -> list[Outcome]:
         chunks = self.scheduler.plan()
-        batches = [chunks] if chunks and self.runner.batched else [[chunk] for chunk in chunks]
         with torch.inference_mode():
-            return [outcome for batch in batches for outcome in self._run(batch)]
+            if chunks and self.runner.batched:
+                return self._run(chunks)
+            return self._run_one_by_one(chunks)
+
+    def _run_one_by_one(self, chunks: list[Chunk]) -> list[Outcome]:
+        outcomes = []
+        for chunk in chunks:
+            outcomes += self._run([chunk])
+        return outcomes
 
     def _run(self, chunks: list[Chunk]) -> list[Outcome]:
         try:
@@ -40,17 +47,19 @@ class Worker:
             log.warning("A batch failed (%s); running its requests one by one", error)
         else:
             outcomes = map(self._advance, chunks, logits)
-            return [outcome for outcome in outcomes if outcome]
-        return [outcome for chunk in chunks for outcome in self._run([chunk])]
+            return [outcome for outcome in outcomes if outcome is not None]
+        # The retry is outside the `except`, whose traceback still holds the failed batch's tensors.
+        return self._run_one_by_one(chunks)
 
     def _advance(self, chunk: Chunk, logits: Iterable[Tensor]) -> Outcome | None:
+        """Record a computed chunk, and sample the next token. Returns None in the middle of a prefill."""
         sequence = chunk.sequence
-        self.scheduler.computed(chunk)
+        self.scheduler.mark_computed(chunk)
         try:
-            last = _read_logits(chunk, logits)
-            if last is None:
+            last_row = _read_logits(chunk, logits)
+            if last_row is None:
                 return None
-            step = _next_token(sequence, last)
+            step = _next_token(sequence, last_row)
         except Exception as error:
             return self._fail(sequence, error)
         if step.finish:
@@ -60,41 +69,52 @@ class Worker:
     def _fail(self, sequence: Sequence, error: Exception) -> Outcome:
         self.scheduler.remove(sequence)
         if isinstance(error, EngineError):
-            return sequence, error.with_traceback(None)  # whose frames would keep the model alive
+            # The traceback's frames would keep the model alive.
+            return sequence, error.with_traceback(None)
         log.error("A request failed in the embedded engine", exc_info=error)
         return sequence, EngineError(f"The engine failed on this request: {type(error).__name__}: {error}")
 
 
 def _read_logits(chunk: Chunk, logits: Iterable[Tensor]) -> Tensor | None:
     """Score the prompt if asked. Returns the row to sample from, once the chunk reaches the last token."""
-    sequence, last = chunk.sequence, None
+    sequence = chunk.sequence
+    last_row = None
     position = chunk.end - chunk.wanted
     for slab in logits:
-        if targets := sequence.tokens[position + 1 : position + 1 + len(slab)]:
+        # Each row scores the token that follows its position.
+        targets = sequence.tokens[position + 1 : position + 1 + len(slab)]
+        if targets:
             alternatives = sequence.request.sampling.prompt_logprobs or 0
             sequence.prompt_logprobs += score(slab[: len(targets)], targets, alternatives)
         position += len(slab)
         if position == len(sequence.tokens):
-            last = slab[-1]
-    return last
+            last_row = slab[-1]
+    return last_row
 
 
 def _next_token(sequence: Sequence, logits: Tensor) -> Step:
     sampling = sequence.request.sampling
-    sampler = sequence.sampler = sequence.sampler or Sampler(sequence.request)
-    token = sampler.sample(logits.numpy(), sequence.guide.allowed() if sequence.guide else None)
+    if sequence.sampler is None:
+        sequence.sampler = Sampler(sequence.request)
+    allowed = None
+    if sequence.guide is not None:
+        allowed = sequence.guide.allowed()
+    token = sequence.sampler.sample(logits.numpy(), allowed)
+
     step = Step([token])
     if sampling.logprobs is not None:
         step.logprobs = score(logits[None], [token], sampling.logprobs)
     if not sequence.generated:
         step.cached_tokens = sequence.cached_tokens
         if sequence.scoring:
-            step.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
+            step.prompt_logprobs = sequence.prompt_logprobs
+            sequence.prompt_logprobs = []
+
     sequence.tokens.append(token)
-    if token in sampler.ending_ids:
+    if token in sequence.sampler.ending_ids:
         step.finish = "stop"
     elif sequence.generated >= sampling.max_tokens:
         step.finish = "length"
-    elif sequence.guide:
+    elif sequence.guide is not None:
         sequence.guide.advance(token)
     return step

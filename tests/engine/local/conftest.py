@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from tests.engine.local.tiny import save_model
+from tests.engine.local.tiny import save_chat_model, save_model
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +18,8 @@ def quick_collections():
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("chat_model"))

@@ -208,5 +208,5 @@ async def test_close_frees_the_model_and_ends_the_thread(llama):
     async with running(llama) as engine:
         held = [weakref.ref(engine._worker.runner), weakref.ref(engine._worker.runner._cache[0])]
         stream = engine.generate(request([5], 250))
-    assert stream.ended and not engine._thread.is_alive()
+    assert stream.ended and engine._stopped.done()
     assert [reference() for reference in held] == [None, None]

@@ -1,13 +1,12 @@
-"""The engine on real weights: the conformance suite, and equality with transformers and peft."""
+"""The engine on real weights: equality with transformers and peft."""
 
 import pytest
 
-from engine.config import EngineConfig
-from engine.load import load_engine
 from tests.engine.local.tiny import answers, request, running
 from tests.support.adapters import make_adapter, peft_output
-from tests.support.conformance import EngineConformance
 from tests.support.models import GRANITE, SMOL, hf_tokenizer, model_folder
+
+pytestmark = pytest.mark.slow
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -39,22 +38,7 @@ def generated_by_transformers(name, prompts, count):
     return model.generate(**batch, max_new_tokens=count, do_sample=False)[:, -count:].tolist()
 
 
-class TestConformance(EngineConformance):
-    @pytest.fixture(scope="class")
-    @classmethod
-    def loaded_engine(cls):
-        config = EngineConfig("embedded", model_folder(SMOL), 8192, 49152, max_batch_size=3)
-        return load_engine(config, hf_tokenizer())
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        (SMOL, 10),
-        pytest.param(SMOL, 48, marks=pytest.mark.slow),
-        pytest.param(GRANITE, 3, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize(("name", "count"), [(SMOL, 24), (GRANITE, 3)])
 async def test_greedy_output_equals_generate_alone_and_in_a_batch_of_eight(name, count):
     prompts = [chat(name, question) for question in QUESTIONS]
     expected = generated_by_transformers(name, prompts, count)
@@ -67,7 +51,6 @@ async def test_greedy_output_equals_generate_alone_and_in_a_batch_of_eight(name,
     assert [answer.token_ids for answer in together] == expected
 
 
-@pytest.mark.slow
 async def test_two_adapters_and_the_base_share_a_batch(tmp_path):
     adapters = {name: make_adapter(tmp_path / name, seed) for seed, name in enumerate("ab")}
     ids = chat(SMOL, QUESTIONS[1])

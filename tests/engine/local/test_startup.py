@@ -9,7 +9,7 @@ import pytest
 
 from engine.errors import StartupError
 from engine.local import load
-from tests.engine.local.tiny import answers, config_for, prompt, request, running
+from tests.engine.local.tiny import answers, config_for, prompt, request, running, save, save_model
 
 
 def failure(folder, **options):
@@ -50,29 +50,92 @@ def test_a_broken_model(llama, tmp_path):
         assert words in failure(folder)
 
 
+SEQ2SEQ = {
+    "vocab_size": 96,
+    "d_model": 16,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 16,
+    "decoder_ffn_dim": 16,
+    "pad_token_id": 0,
+}
+ENCODER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "initializer_range": 0.5,
+}
+TIED = ENCODER | {"vocab_size": 96, "num_key_value_heads": 2, "tie_word_embeddings": True}
+BLIP = {"text_config": TIED, "vision_config": ENCODER | {"image_size": 16}}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("WhisperForConditionalGeneration", SEQ2SEQ, "transcribes speech"),
+        ("BartForConditionalGeneration", SEQ2SEQ, "it is an encoder-decoder model."),
+        ("Qwen3ForSequenceClassification", TIED, "classifies texts"),
+        ("BertForMaskedLM", TIED, "fills in masked tokens"),
+        ("BertLMHeadModel", TIED, "not causal"),
+        ("ViTModel", ENCODER, "no class that generates text with a vit model"),
+        ("BlipForConditionalGeneration", BLIP, "does not run on text alone"),
+    ],
+)
+def test_a_model_for_another_task_is_refused_with_the_reason(tmp_path, name, options, reason):
+    import transformers
+
+    model_class = getattr(transformers, name)
+    message = failure(save(model_class(model_class.config_class(**options)), tmp_path))
+    assert f"cannot serve {name}" in message and reason in message
+
+
+async def test_without_torchs_private_test_for_bfloat16_a_cpu_uses_float32(llama, monkeypatch):
+    import torch
+
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    async with running(llama, dtype="auto", device="cpu") as engine:
+        assert engine._worker.runner._shape.dtype == torch.float32
+
+
+async def test_a_model_that_ignores_our_attention_function_takes_the_plain_path(tmp_path, monkeypatch):
+    from transformers import AttentionInterface
+
+    folder = save_model(tmp_path, "phi3")
+    async with running(folder) as engine:
+        assert engine._worker.runner.batched
+        [expected] = await answers(engine, request(prompt(20)))
+    monkeypatch.setattr("engine.local.packed._attention", AttentionInterface()["sdpa"])
+    async with running(folder) as engine:
+        assert not engine._worker.runner.batched
+        assert await answers(engine, request(prompt(20))) == [expected]
+
+
 def test_too_little_memory_for_the_weights(llama, monkeypatch):
-    monkeypatch.setattr("engine.local.memory.cgroup_room", lambda _: [50_000])
-    assert "--dtype bfloat16" in failure(llama)
+    monkeypatch.setattr("engine.local.memory.cgroup_free_bytes", lambda _: [50_000])
+    assert "--dtype bfloat16" in failure(llama, device="cpu")
 
 
 async def test_the_context_shrinks_to_half_of_the_free_memory(llama, monkeypatch):
-    monkeypatch.setattr("engine.local.memory.cgroup_room", lambda _: [2**20])
-    async with running(llama, context_length=10_000) as engine:
+    monkeypatch.setattr("engine.local.memory.cgroup_free_bytes", lambda _: [2**20])
+    async with running(llama, context_length=10_000, device="cpu") as engine:
         assert engine.description.context_length == engine.report().kv_capacity_tokens == 2**19 // 256
 
 
 async def test_the_cache_is_not_touched_until_it_is_used(llama):
-    async with running(llama):  # so that the libraries are loaded
+    async with running(llama, device="cpu"):  # so that the libraries are loaded
         before = psutil.Process().memory_info().rss
-    async with running(llama, kv_cache_memory_bytes=2**29) as engine:
+    async with running(llama, kv_cache_memory_bytes=2**29, device="cpu") as engine:
         await answers(engine, request(prompt(40)))
         assert psutil.Process().memory_info().rss - before < 2**27
 
 
 def test_cgroup_limits_count_ancestors_and_not_the_page_cache(tmp_path):
-    from engine.local.cgroups import cgroup_cores, cgroup_room
+    from engine.local.cgroups import cgroup_cores, cgroup_free_bytes
 
-    assert list(cgroup_room(tmp_path)) == []
+    assert list(cgroup_free_bytes(tmp_path)) == []
     files = {
         "proc/self/cgroup": "5:cpu,cpuacct:/x\n4:memory:/not/mounted\n0::/pod/server\n",
         "sys/fs/cgroup/pod/server/memory.max": "max\n",
@@ -92,7 +155,7 @@ def test_cgroup_limits_count_ancestors_and_not_the_page_cache(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert sorted(cgroup_room(tmp_path)) == [400, 2500]
+    assert sorted(cgroup_free_bytes(tmp_path)) == [400, 2500]
     assert sorted(cgroup_cores(tmp_path)) == [1, 2]
 
 

@@ -1,4 +1,8 @@
-"""Tiny random models, and the uncached forward pass that an engine's output is compared with."""
+"""Tiny random models, and the uncached forward pass that an engine's output is compared with.
+
+The engine runs on CUDA where there is a GPU, unless CUDA_VISIBLE_DEVICES is empty. The reference always
+runs on the CPU.
+"""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -6,6 +10,7 @@ from contextlib import asynccontextmanager
 from engine.config import EngineConfig
 from engine.local import load
 from engine.protocol import Request, Sampling, Step
+from tests.support.models import hf_tokenizer
 
 VOCAB = 96
 SIZES = {
@@ -29,7 +34,25 @@ def save_model(folder, family="llama", **options):
 
     torch.manual_seed(0)
     sizes = {name: value for name, value in (SIZES | options).items() if value != "omit"}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    return save(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)), folder)
+
+
+def save_chat_model(folder):
+    """A tiny Llama with SmolLM2's tokenizer and chat template."""
+    tokenizer = hf_tokenizer()
+    tokenizer.save_pretrained(folder)
+    return save_model(
+        folder,
+        vocab_size=len(tokenizer),
+        max_position_embeddings=8192,
+        tie_word_embeddings=False,
+        initializer_range=0.5,  # so that a few tokens are much likelier than the rest, as in a real model
+    )
+
+
+def save(model, folder):
+    import torch
+
     for weight in model.parameters():
         if weight.dim() == 1:  # norms and biases start neutral, which would hide their being left out
             weight.data += 0.2 * torch.randn_like(weight)
@@ -53,7 +76,7 @@ def reference_logprobs(model, ids):
 
 
 def config_for(folder, **options):
-    defaults = {"context_length": 256, "vocab_size": VOCAB, "dtype": "float32", "device": "cpu"}
+    defaults = {"context_length": 256, "vocab_size": VOCAB, "dtype": "float32"}
     return EngineConfig("embedded", str(folder), **defaults | options)
 
 
