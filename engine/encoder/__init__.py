@@ -6,7 +6,7 @@ from engine.config import EngineConfig
 from engine.encoder.batching import BatchingEncoder
 from engine.protocol import Encoder
 
-# A batch is the longest that a small request waits for each request ahead of it.
+# The default size of a batch. A small request waits for at most one batch of each request ahead of it.
 CPU_BATCH_TOKENS = 2048
 GPU_BATCH_TOKENS = 16384
 
@@ -15,5 +15,7 @@ def load(config: EngineConfig) -> Encoder:
     from engine.encoder.network import load_network
 
     network = load_network(config)
-    budget = config.max_num_tokens or (CPU_BATCH_TOKENS if network.device.type == "cpu" else GPU_BATCH_TOKENS)
-    return BatchingEncoder(network.run, network.description, budget, config.max_batch_size or budget)
+    default_tokens = CPU_BATCH_TOKENS if network.device.type == "cpu" else GPU_BATCH_TOKENS
+    max_tokens = config.max_num_tokens or default_tokens
+    max_rows = config.max_batch_size or max_tokens
+    return BatchingEncoder(network.run, network.description, max_tokens, max_rows)

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from engine.encoder.layout import read_json
 from engine.errors import StartupError
+from engine.files import read_json_object
 
 
 def pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
@@ -20,14 +20,23 @@ def pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
         return states[torch.arange(len(states)), mask.sum(1) - 1]
     if mode == "max":
         return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
-    weights = (mask * mask.cumsum(1) if mode == "weightedmean" else mask)[..., None].to(states.dtype)
-    total = weights.sum(1)
-    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+    weights = mask
+    if mode == "weightedmean":
+        weights = mask * mask.cumsum(1)  # each token weighs its position, counted from 1
+    weights = weights[..., None].to(states.dtype)
+    divisor = weights.sum(1)
+    if mode == "mean_sqrt_len_tokens":
+        divisor = divisor.sqrt()
+    return (states * weights).sum(1) / divisor
 
 
 def activation_named(name: str) -> nn.Module:
-    """Only torch's own classes: a model's files must not choose what gets imported."""
-    found = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
+    """Build one of torch's own activations. A model's files must not choose what gets imported."""
+    found = None
+    if name.startswith("torch.nn."):
+        class_name = name.rpartition(".")[2]
+        found = getattr(nn, class_name, None)
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise StartupError(f"The activation {name!r} is not supported: it must be a class in torch.nn.")
     return found()
@@ -41,18 +50,22 @@ class Normalize(nn.Module):
 class Dense(nn.Module):
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        config = read_json(folder / "config.json")
+        config = read_json_object(folder / "config.json")
         for key in ("module_input_name", "module_output_name"):
             if config.get(key) not in (None, "sentence_embedding"):
                 raise StartupError(
                     f"The Dense module in {folder} is not supported: its {key} is {config[key]!r}."
                 )
-        inputs, outputs = config["in_features"], config["out_features"]
+        inputs = config["in_features"]
+        outputs = config["out_features"]
         self.linear = nn.Linear(inputs, outputs, bias=config.get("bias", True))
         self.activation_function = activation_named(config.get("activation_function", "torch.nn.Tanh"))
         self.residual: nn.Module | None = None
         if config.get("use_residual"):
-            self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
+            if inputs == outputs:
+                self.residual = nn.Identity()
+            else:
+                self.residual = nn.Linear(inputs, outputs, bias=False)
         if (folder / "model.safetensors").exists():
             self.load_state_dict(load_file(folder / "model.safetensors"))
         else:
@@ -60,4 +73,6 @@ class Dense(nn.Module):
 
     def forward(self, vectors: Tensor) -> Tensor:
         result: Tensor = self.activation_function(self.linear(vectors))
-        return result if self.residual is None else result + self.residual(vectors)
+        if self.residual is not None:
+            result = result + self.residual(vectors)
+        return result

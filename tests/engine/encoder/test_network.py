@@ -26,7 +26,7 @@ MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoke
 
 
 def config(folder, task="embed"):
-    return EngineConfig("embedded", str(folder), 512, 30522, task=task, device="cpu")
+    return EngineConfig("embedded", str(folder), 512, 30522, task=task, dtype="float32")
 
 
 def texts():
