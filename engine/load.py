@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from engine.config import EngineConfig
 from engine.errors import missing_extra
+from engine.openmp import set_wait_policy
 from engine.protocol import Encoder, Engine
 
 if TYPE_CHECKING:
@@ -23,8 +24,10 @@ MODULES = {
 
 def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Engine:
     """Build a generating engine in this process. Blocks until it is ready, or raises `StartupError`."""
-    if config.kind == "embedded" and find_spec("torch") is None:
-        raise missing_extra("The embedded engine needs PyTorch, which", "embedded")
+    if config.kind == "embedded":
+        if find_spec("torch") is None:
+            raise missing_extra("The embedded engine needs PyTorch, which", "embedded")
+        set_wait_policy()
     if config.kind == "triton" and find_spec("tritonclient") is None:
         raise missing_extra("The triton engine needs tritonclient, which", "triton")
     engine: Engine = import_module(MODULES[config.kind]).load(config, tokenizer)
@@ -32,8 +35,9 @@ def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Eng
 
 
 def load_encoder(config: EngineConfig) -> Encoder:
-    """Build an embedding or reranking model in this process. Blocks likewise."""
+    """Build an embedding or reranking model in this process. Blocks, like `load_engine`."""
     if find_spec("torch") is None:
         raise missing_extra("Embedding and reranking models need PyTorch, which", "embedded")
+    set_wait_policy()
     encoder: Encoder = import_module("engine.encoder").load(config)
     return encoder

@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from engine.openmp import set_wait_policy
+
+set_wait_policy()  # before any test imports torch
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
