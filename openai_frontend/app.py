@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 
-from openai_frontend import version
 from openai_frontend.api import health, kserve, metrics, models, sagemaker, tokenization
 from openai_frontend.api.chat import routes as chat
 from openai_frontend.api.common.errors import ErrorBody
@@ -25,6 +24,7 @@ from openai_frontend.api.playground import routes as playground
 from openai_frontend.api.responses import routes as responses
 from openai_frontend.api.services import Services
 from openai_frontend.errors import InvalidRequest, NotFound
+from openai_frontend.release import version
 
 # Newer FastAPI traces by itself once any library sets a global OpenTelemetry provider, which would double
 # our spans and wrap every send. Older versions ignore the argument.

@@ -7,8 +7,9 @@ import os
 import sys
 
 from engine.openmp import set_wait_policy
-from openai_frontend import verify, version
+from openai_frontend import verify
 from openai_frontend.errors import StartupError
+from openai_frontend.release import version
 from openai_frontend.settings.command_line import Parser, add_serve_arguments, read_settings
 
 
@@ -34,9 +35,9 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         status = 1
     except KeyboardInterrupt:
-        status = 130
+        status = 130  # what a shell reports for Ctrl-C
     if status:
-        # A dead or half-started engine may have left threads and exit handlers that never return.
+        # Skip Python's shutdown: a dead or half-started engine may have left threads that never end.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
@@ -55,9 +56,11 @@ def _serve(args: argparse.Namespace) -> int:
         from openai_frontend.cluster import serve_on_ray
 
         return serve_on_ray(settings)
-    if not any(has_weights(model) and not runs_in_child(settings, model) for model in settings.models):
+
+    in_this_process = [model for model in settings.models if not runs_in_child(settings, model)]
+    if not any(has_weights(model) for model in in_this_process):
         hide_torch()
 
-    from openai_frontend.server import serve
+    from openai_frontend.command import serve_on_one_machine
 
-    return serve(settings)
+    return serve_on_one_machine(settings)

@@ -3,59 +3,72 @@
 from __future__ import annotations
 
 import asyncio
-import errno
-import socket
 import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from openai_frontend.api.http.streaming import DIRECT_OUTPUT
 from openai_frontend.errors import StartupError
+from openai_frontend.ports import BACKLOG, Port, client_address
+from openai_frontend.private_names import require_private_names
 from openai_frontend.settings.server import HttpSettings
 
-BACKLOG = 4096
-STALLED_PEER_SECONDS = 60  # the kernel resets a connection whose peer takes no data for this long
 MAX_HEADER_BYTES = 128 << 10
-MAX_PIPELINED = 64  # requests that one connection may have sent ahead of their answers
+MAX_PIPELINED = 64  # requests that one connection may have sent ahead of their responses
+STOP_SECONDS = 2  # for the last error events to be sent; the drain came before
+
+# What the classes below use of uvicorn's, and what uvicorn does not promise to keep.
+PRIVATE_NAMES = {
+    HttpToolsProtocol: (
+        "access_log",
+        "cycle",
+        "loop",
+        "on_body",
+        "on_headers_complete",
+        "on_message_complete",
+        "scope",
+        "send_400_response",
+        "timeout_keep_alive",
+        "transport",
+    ),
+    RequestResponseCycle: (
+        "chunked_encoding",
+        "disconnected",
+        "flow",
+        "message_event",
+        "response_complete",
+        "transport",
+    ),
+    FlowControl: ("write_paused",),
+    uvicorn.Server: ("capture_signals", "should_exit", "started"),
+}
 
 
-def bind(host: str, port: int, flag: str) -> socket.socket:
-    """Claim a port before the model loads, so that a busy one fails at once. Nothing listens on it yet."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_PEER_SECONDS * 1000)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise _cannot_listen(error, host, port, flag) from error
-    return listener
-
-
-def _cannot_listen(error: Exception, host: str, port: int, flag: str) -> StartupError:
-    if getattr(error, "errno", None) == errno.EADDRINUSE:
-        return StartupError(f"Port {port} is in use. Stop what listens there, or choose another with {flag}.")
-    return StartupError(f"Cannot listen on {host} port {port}: {error}. Check --host and {flag}.")
+def check_uvicorn() -> None:
+    for owner, names in PRIVATE_NAMES.items():
+        require_private_names("uvicorn", owner, *names)
 
 
 def check_certificate(settings: HttpSettings) -> None:
+    """Find a bad certificate before the models load. uvicorn would find it only afterwards."""
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise StartupError("--ssl-keyfile needs --ssl-certfile.")
-    if settings.ssl_certfile:
-        try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
-        except OSError as error:
-            raise StartupError(
-                f"Cannot use the TLS certificate: {error}. "
-                "Give --ssl-certfile and --ssl-keyfile as unencrypted PEM."
-            ) from error
+    if not settings.ssl_certfile:
+        return
+    try:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # With no password at all, OpenSSL would ask for an encrypted key's on the terminal.
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        raise StartupError(
+            f"Cannot use the TLS certificate: {error}. "
+            "Give --ssl-certfile and --ssl-keyfile as unencrypted PEM."
+        ) from error
 
 
 class DirectOutput:
@@ -73,114 +86,118 @@ class DirectOutput:
         return bool(cycle.chunked_encoding)
 
     def write(self, frames: bytes) -> None:
-        self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))
+        self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))  # one HTTP/1.1 chunk
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Mends gaps in uvicorn's fast protocol.
+    """uvicorn's httptools protocol, with three of its gaps closed.
 
-    It waits for a request's headers for ever, keeps headers and trailers whatever their size, and of
-    pipelined requests it tells only the newest that the client has gone.
+    1. It waits for ever for a request's headers. Here they have the keep-alive timeout.
+    2. It keeps headers and trailers of any size. Here they have MAX_HEADER_BYTES.
+    3. When a client leaves, it tells only the newest of the pipelined requests. Here all are told.
+
+    uvicorn calls one request and its response a cycle.
     """
 
-    _bytes_of_no_body = 0  # received since the last piece of a body, or the last end of a request
+    _header_bytes = 0  # received since the last piece of a body, or since the last request ended
     _header_deadline: asyncio.TimerHandle | None = None
-    _cycles: Sequence[RequestResponseCycle] = ()  # the requests that await their answers
+    _cycles: Sequence[RequestResponseCycle] = ()  # includes every request whose response is not complete
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # A balancer may open connections ahead of need, so a silent one counts as idle.
-        self._await_headers(self.timeout_keep_alive)
+        # We log requests ourselves. uvicorn's own option would silence every uvicorn in the process.
+        self.access_log = False
+        # A load balancer may open connections ahead of need, so a silent one counts as idle.
+        self._start_header_deadline()
 
     def data_received(self, data: bytes) -> None:
-        self._bytes_of_no_body += len(data)
+        self._header_bytes += len(data)
         super().data_received(data)
-        if self._bytes_of_no_body > MAX_HEADER_BYTES and not self.transport.is_closing():
+        if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too large.")
         elif self._header_deadline is None and all(cycle.response_complete for cycle in self._cycles):
-            self._await_headers(self.timeout_keep_alive)  # These bytes stopped uvicorn's own idle timer.
+            # These bytes stopped uvicorn's idle timer, but they did not complete a request's headers.
+            self._start_header_deadline()
 
     def on_headers_complete(self) -> None:
-        self._stop_deadline()
+        self._stop_header_deadline()
         if self.transport.is_closing():
             return
         super().on_headers_complete()
         self.scope.setdefault("extensions", {})[DIRECT_OUTPUT] = {"output": DirectOutput(self.cycle)}
-        self._cycles = [c for c in (*self._cycles, self.cycle) if c and not c.response_complete]
+        cycles = (*self._cycles, self.cycle)
+        self._cycles = [cycle for cycle in cycles if cycle and not cycle.response_complete]
         if len(self._cycles) > MAX_PIPELINED:
             self.transport.close()
 
     def on_body(self, body: bytes) -> None:
-        self._bytes_of_no_body = 0
+        self._header_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._bytes_of_no_body = 0
+        self._header_bytes = 0
         super().on_message_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_deadline()
+        self._stop_header_deadline()
         for cycle in self._cycles:
             cycle.disconnected = not cycle.response_complete
             cycle.message_event.set()
         super().connection_lost(exc)
 
-    def _await_headers(self, seconds: float) -> None:
-        self._header_deadline = self.loop.call_later(seconds, self.transport.close)
+    def _start_header_deadline(self) -> None:
+        self._header_deadline = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
 
-    def _stop_deadline(self) -> None:
+    def _stop_header_deadline(self) -> None:
         if self._header_deadline:
             self._header_deadline.cancel()
             self._header_deadline = None
 
 
 class Listener(uvicorn.Server):
-    def __init__(self, app: ASGIApp, bound: socket.socket, settings: HttpSettings, **options: Any) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http=BoundedProtocol,
-                ws="none",
-                lifespan="off",
-                backlog=BACKLOG,
-                timeout_keep_alive=settings.keep_alive_timeout,
-                timeout_graceful_shutdown=2,  # for the last error events; the drain came before
-                ssl_certfile=settings.ssl_certfile,
-                ssl_keyfile=settings.ssl_keyfile,
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                **options,
-            )
+    """Serves an app on a port for the length of an `async with` block."""
+
+    def __init__(self, app: ASGIApp, port: Port, settings: HttpSettings, root_path: str = "") -> None:
+        config = uvicorn.Config(
+            app,
+            http=BoundedProtocol,
+            ws="none",
+            lifespan="off",
+            root_path=root_path,
+            backlog=BACKLOG,
+            timeout_keep_alive=settings.keep_alive_timeout,
+            timeout_graceful_shutdown=STOP_SECONDS,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            log_config=None,
+            proxy_headers=False,
+            server_header=False,
         )
-        self._bound = bound
+        super().__init__(config)
+        self._port = port
         self._task: asyncio.Task[None] | None = None
-        host, port = bound.getsockname()[:2]
         scheme = "https" if settings.ssl_certfile else "http"
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        self.url = f"{scheme}://{client_address(port.host, port.number)}"
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close its listener at a signal, and sse-starlette would cut every stream."""
+        """Leave signals alone. At one, uvicorn would close the port, and sse-starlette would cut streams."""
         yield
 
     async def __aenter__(self) -> Listener:
+        self._port.listen()
+        self._task = asyncio.create_task(self.serve([self._port.socket]))
         try:
-            self._bound.listen(BACKLOG)
-        except OSError as error:  # Somebody took the port while the model loaded.
-            host, port = self._bound.getsockname()[:2]
-            raise _cannot_listen(error, host, port, "--port") from error
-        self._task = asyncio.create_task(self.serve([self._bound]))
-        while not self.started and not self._task.done():  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+            while not self.started and not self._task.done():  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+        except asyncio.CancelledError:
+            await self.__aexit__()
+            raise
         if self._task.done():
-            self._task.result()
+            self._task.result()  # raises what kept uvicorn from starting
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.should_exit = True
         if self._task:
-            with suppress(asyncio.CancelledError):
-                await self._task
+            await self._task

@@ -1,4 +1,4 @@
-"""Several replicas behind one URL, on Ray Serve. Ray places, scales and restarts them; this is the adapter.
+"""Several replicas behind one URL, on Ray Serve. Ray places, scales and restarts them.
 
     client ─► ingress: key, body limit, model, affinity ─► Ray's router ─► replica: the ordinary app
 
@@ -21,13 +21,13 @@ __all__ = ["build_app", "serve_on_ray"]
 
 
 def serve_on_ray(settings: Settings) -> int:
-    """`openai-frontend serve --ray`. Gives the exit status."""
+    """Run `openai-frontend serve --ray`, and return the exit status."""
     check_for_command(settings)
     if find_spec("ray") is None:
         raise missing_extra("--ray needs Ray Serve, which", "ray")
     from openai_frontend.cluster.environment import prepare_environment
 
-    prepare_environment(settings)
+    prepare_environment(settings)  # Ray reads these variables when it is imported, on the next line.
     from openai_frontend.cluster.command import run
 
     return run(settings)

@@ -9,68 +9,85 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import dropwhile, islice, takewhile
 from typing import Any
 
 import orjson
 
-PROMPT_START = 1024  # characters or tokens of a raw prompt, which shows no turns
-MOST_ITEMS = 256  # messages, or parts of one, that are looked at
-OVERLOAD = 1.25  # When all are full, a replica takes its own conversations up to this times the mean load.
+PROMPT_START = 1024  # A raw prompt has no turns, so its key comes from this many characters or tokens.
+MOST_ITEMS = 256  # Only this many messages, or parts of one message, are looked at.
+# When every replica is full, one still takes its own conversations until it has this times the mean load.
+OVERLOAD = 1.25
 
 
 def affinity_key(body: Mapping[str, Any], caller: str, first_turn: Sequence[Any] = ()) -> bytes | None:
-    """`first_turn` has the stored items that began the conversation. The body has not been validated."""
+    """A key that is the same for every turn of a conversation. None if the body shows no conversation.
+
+    `first_turn` holds the stored items that began it, if the request continues a stored response.
+    The body has not been validated, so any field may have any type.
+    """
     cache_key = body.get("prompt_cache_key")
+    messages = first_turn or body.get("messages") or body.get("input")
     if isinstance(cache_key, str) and cache_key:
         start = cache_key.encode()
-    elif messages := first_turn or body.get("messages") or body.get("input"):
-        start = _opening(messages)
+    elif messages:
+        start = _opening(messages).encode()
     else:
         start = _prompt_start(body.get("prompt"))
-    # Callers share no cache, so there is no gain in sending theirs to one place.
-    return hashlib.blake2b(caller.encode() + b"\0" + start, digest_size=16).digest() if start else None
+    if not start:
+        return None
+    # Callers share no cached prefixes, so nothing is gained by sending two callers to the same replica.
+    return hashlib.blake2b(caller.encode() + b"\0" + start, digest_size=16).digest()
 
 
-def _opening(messages: Any) -> bytes:
-    """The user's words before the first answer to them.
+def _opening(messages: Any) -> str:
+    """The text of the user's messages before the first answer to them.
 
     The system prompt is left out, since conversations share it and some clients change it every turn.
-    Only text counts: clients move cache markers, and turn strings into parts, between turns.
+    Only text counts: between turns, clients move cache markers, and turn strings into lists of parts.
     """
     if isinstance(messages, str):
-        return messages.encode()
+        return messages
     if not isinstance(messages, list):
-        return b""
-    items = (item for item in islice(messages, MOST_ITEMS) if isinstance(item, dict))
-    turns = (item for item in items if item.get("role") not in ("system", "developer"))
-    opening = takewhile(_is_users, dropwhile(lambda item: not _is_users(item), turns))
-    return "".join(_text(item.get("content")) for item in opening).encode()
-
-
-def _is_users(item: Mapping[str, Any]) -> bool:
-    return item.get("role") == "user"
+        return ""
+    texts = []
+    for message in messages[:MOST_ITEMS]:
+        if not isinstance(message, dict) or message.get("role") in ("system", "developer"):
+            continue
+        if message.get("role") == "user":
+            texts.append(_text(message.get("content")))
+        elif texts:
+            break
+    return "".join(texts)
 
 
 def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
     if not isinstance(content, list):
-        return content if isinstance(content, str) else ""
-    texts = (part.get("text") for part in islice(content, MOST_ITEMS) if isinstance(part, dict))
+        return ""
+    texts = [part.get("text") for part in content[:MOST_ITEMS] if isinstance(part, dict)]
     return "".join(text for text in texts if isinstance(text, str))
 
 
 def _prompt_start(prompt: Any) -> bytes:
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+    """A prompt is a string or a list of token ids. In a batch of prompts, the first one decides."""
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if is_batch:
         prompt = prompt[0]
-    return orjson.dumps(prompt[:PROMPT_START]) if prompt and isinstance(prompt, str | list) else b""
+    if not prompt or not isinstance(prompt, str | list):
+        return b""
+    return orjson.dumps(prompt[:PROMPT_START])
 
 
 def ranked(key: bytes, replicas: Iterable[str]) -> list[str]:
-    """Rendezvous hashing: when a replica comes or goes, only its own conversations move."""
+    """The replicas in the key's order of preference.
+
+    This is rendezvous hashing: when a replica comes or goes, only its own conversations move.
+    """
     return sorted(replicas, key=lambda name: hashlib.blake2b(key + name.encode(), digest_size=8).digest())
 
 
 def within_bound(loads: Mapping[str, int]) -> str:
-    """When every replica is full: the first, in the order given, whose load is not far above the mean."""
+    """The first replica, in the order given, whose load is not far above the mean. For when all are full."""
     bound = math.ceil(OVERLOAD * (sum(loads.values()) + 1) / len(loads))
     return next(name for name, load in loads.items() if load < bound)

@@ -7,8 +7,8 @@ routes are the ordinary app's own.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -30,14 +30,15 @@ from openai_frontend.api.services import Services
 from openai_frontend.app import create_app
 from openai_frontend.cluster.affinity import affinity_key
 from openai_frontend.cluster.metrics import Merged, labelled
-from openai_frontend.cluster.relay import RETRY_AFTER, Relay
+from openai_frontend.cluster.relay import Relay
 from openai_frontend.cluster.wire import Call, Replicas
-from openai_frontend.errors import ApiError, Unavailable
+from openai_frontend.errors import ApiError, Unavailable, shutting_down
 from openai_frontend.models.registry import ModelSlot, Name, Registry
 from openai_frontend.operations.metrics import CONTENT_TYPE
 from openai_frontend.settings import Settings
 from openai_frontend.store import BrokenChain
 
+# Requests to these paths leave nothing in a KV cache, so any replica will do.
 NO_CACHE = ("/v1/embeddings", "/v1/rerank", "/tokenize", "/detokenize", "/count_tokens", "/input_tokens")
 
 
@@ -46,7 +47,7 @@ class Ingress:
         """`replicas` is in the order of the settings' models."""
         registry = Registry(settings)
         for slot in registry.slots:
-            slot.state = "ready"  # elsewhere; this registry only knows names
+            slot.state = "ready"  # The models are in the replicas. This registry only resolves their names.
         self.services = Services(settings, registry)
         self._name = name
         self._replicas = dict(zip(registry.slots, replicas, strict=True))
@@ -55,24 +56,19 @@ class Ingress:
         self._relays: set[Relay] = set()
         self._started = False
         self.app = create_app(self.services)
-        self.app.user_middleware.append(Middleware(self._around))  # The last is the innermost.
-
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        try:
-            await self.services.open()
-            yield
-        finally:
-            await self.services.close()
+        self.app.user_middleware.append(Middleware(self._around))  # The last one is the innermost.
 
     def end_requests(self) -> None:
         for relay in self._relays:
-            relay.fail(Unavailable("The server is shutting down.", headers=RETRY_AFTER))
+            relay.fail(shutting_down())
 
     async def ready(self) -> bool:
-        """Once every initial replica has been up, one of each model is enough."""
+        """At first, every initial replica must be up. After that, one replica of each model is enough."""
         for slot, replicas in self._replicas.items():
-            if await replicas.running() < (1 if self._started else slot.settings.replicas or 1):
+            needed = 1
+            if not self._started:
+                needed = slot.settings.replicas or 1
+            if await replicas.running() < needed:
                 return False
         self._started = True
         return True
@@ -97,20 +93,23 @@ class Ingress:
         return handle
 
     async def _answer(self, request: Request, send: Send) -> bool:
-        """False for what the ordinary routes can answer here."""
+        """Answer a request that needs the replicas. Returns False for one that the ordinary routes serve."""
         method, path = request.method, exchange_of(request).path.removesuffix("\n")
         access = exchange_of(request).access
         if not any(route.matches(request.scope)[0] == Match.FULL for route in self.app.routes):
             return False
         if access == "health" and path != "/health" and not await self.ready():
             raise Unavailable("A model's replicas are not up.")
-        if access in ("models", "metrics"):
-            reply = await (self.metrics(request) if access == "metrics" else self._models(request, path))
+        if access == "metrics":
+            reply = await self.metrics(request)
+            await reply(request.scope, request.receive, send)
+        elif access == "models":
+            reply = await self._models(request, path)
             await reply(request.scope, request.receive, send)
         elif access == "inference" and method == "POST":
             await self._forward_by_body(request, send)
         elif access == "inference" and not self.services.settings.store_url:
-            # A stored response, in a file that is on the replicas' machine and may not be on this one.
+            # This is about a stored response. Its SQLite file is on the replicas' machine, not always ours.
             await self._forward(request, send, self.services.registry.slots[0], b"", None)
         else:
             return False
@@ -153,31 +152,38 @@ class Ingress:
         return slot, await run(size, partial(affinity_key, fields, exchange.caller.id, first_turn))
 
     async def _first_model_for(self, fields: dict[str, Any], allowed: frozenset[str] | None) -> str | None:
-        """A SageMaker body that names no model is for the first that has its task."""
-        tasks = (task for key, (task, _, _) in OPENAI_BODIES.items() if key in fields)
-        if task := next(tasks, "generate" if "text_input" in fields else None):
-            for name in self.services.registry.names(allowed):
-                if (await self.describe(name.id)).task == task:
-                    return name.id
+        """A SageMaker body that names no model goes to the first model whose task fits the body."""
+        tasks = [task for key, (task, _, _) in OPENAI_BODIES.items() if key in fields]
+        if "text_input" in fields:
+            tasks.append("generate")
+        if not tasks:
+            return None
+        for name in self.services.registry.names(allowed):
+            model = await self.describe(name.id)
+            if model.task == tasks[0]:
+                return name.id
         return None
 
     async def _first_turn(self, fields: dict[str, Any], owner: str) -> list[Any]:
-        """A request that continues a stored response does not carry its conversation's start."""
-        previous, store = fields.get("previous_response_id"), self.services.store
-        workers = self.services.workers
-        named = isinstance(previous, str) and RESPONSE_ID.fullmatch(previous)
-        if store and named and not fields.get("prompt_cache_key"):
-            with suppress(BrokenChain, ApiError):  # The replica meets the same, and tells the client.
-                if turns := await store.history(owner, str(previous)):
-                    parse = partial(orjson.loads, turns[0])
-                    return list(await workers.parse(len(turns[0]), parse))
+        """The stored items that began the conversation, if the request continues a stored response."""
+        store = self.services.store
+        previous = fields.get("previous_response_id")
+        if store is None or fields.get("prompt_cache_key"):
+            return []
+        if not isinstance(previous, str) or not RESPONSE_ID.fullmatch(previous):
+            return []
+        # The replica will meet the same error when it reads the store, and will tell the client.
+        with suppress(BrokenChain, ApiError):
+            turns = await store.history(owner, previous)
+            if turns:
+                return list(await self.services.workers.parse(len(turns[0]), partial(orjson.loads, turns[0])))
         return []
 
     async def _forward(
         self, request: Request, send: Send, slot: ModelSlot, body: bytes, affinity: bytes | None
     ) -> None:
         if self.services.pipeline.draining:
-            raise Unavailable("The server is shutting down.", headers={**RETRY_AFTER, "connection": "close"})
+            raise shutting_down()
         exchange = exchange_of(request)
         headers = [header for header in request.scope["headers"] if header[0] != b"x-request-id"]
         headers.append((b"x-request-id", exchange.request_id.encode()))

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import math
 import os
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.trtllm.options_file import read_options_file
+from engine.config import EngineConfig
+from engine.trtllm.options import Limits, planned_limits
 from openai_frontend.errors import StartupError
+from openai_frontend.models.loading import has_weights
 from openai_frontend.settings import Settings
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.server import HttpSettings
 
 logger = logging.getLogger(__name__)
 
-LARGEST_BATCH = 4096  # No engine's default is more. The router learns the true figure from each replica.
-SPARE_REQUESTS = 64  # Ray lets these past a full queue, so that the replica's own fair queue refuses them.
+# The capacity that Ray is told if the settings give none. No engine's default is larger, and the router
+# learns the true figure from each replica.
+LARGEST_BATCH = 4096
+# Ray admits this many requests beyond a full queue, so that the replica's fair queue chooses whom to refuse.
+SPARE_REQUESTS = 64
 TARGET_LOAD = 0.75  # the part of its capacity at which autoscaling holds a replica
-PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
-# Under `serve deploy` the listener is Ray's, and these are the keys of its `http_options`.
+# Under `serve deploy` the listener is Ray's. This maps our settings to the keys of its `http_options`.
 HTTP_OPTIONS = {
     "host": "host",
     "port": "port",
@@ -58,9 +61,11 @@ def check_for_command(settings: Settings) -> None:
 
 def check_for_serve_deploy(settings: Settings) -> None:
     _check(settings)
-    for name, theirs in HTTP_OPTIONS.items():
+    for name, ray_name in HTTP_OPTIONS.items():
         if getattr(settings, name) != getattr(HttpSettings(), name):
-            raise StartupError(f"`{name}`: Ray owns the listener here. Set `http_options.{theirs}` instead.")
+            raise StartupError(
+                f"`{name}`: Ray owns the listener here. Set `http_options.{ray_name}` instead."
+            )
     if settings.metrics_port is not None:
         raise StartupError("`metrics_port`: Ray owns the listener here. Scrape /metrics on its port.")
     if settings.ray_address:
@@ -85,10 +90,12 @@ def _check(settings: Settings) -> None:
 def warn_of_what_is_not_shared(settings: Settings, one_machine: bool) -> None:
     if settings.store_url:
         return
-    several = sum(model.max_replicas or model.replicas or 1 for model in settings.models) > 1
-    if several and any(key.requests_per_minute or key.tokens_per_minute for key in settings.keys):
+    most_replicas = sum(model.max_replicas or model.replicas or 1 for model in settings.models)
+    if most_replicas == 1:
+        return
+    if any(key.requests_per_minute or key.tokens_per_minute for key in settings.keys):
         logger.warning("With no --store-url, each replica gives a key its whole rate limit.")
-    if several and not one_machine and not settings.disable_store:
+    if not one_machine and not settings.disable_store:
         logger.warning(
             "With no --store-url, each machine keeps its own stored responses, so previous_response_id "
             "and /v1/responses/ID fail when a request reaches another one."
@@ -100,7 +107,8 @@ def placements(settings: Settings, cluster_has_gpus: bool) -> list[Placement]:
 
 
 def _placement(settings: Settings, model: ModelSettings, cluster_has_gpus: bool) -> Placement:
-    replicas, capacity = model.replicas or 1, _capacity(model) or LARGEST_BATCH
+    replicas = model.replicas or 1
+    capacity = _capacity(model) or LARGEST_BATCH
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": 0, "num_gpus": _gpus(model, cluster_has_gpus)},
         "max_ongoing_requests": capacity + model.max_queued_requests + SPARE_REQUESTS,
@@ -115,81 +123,92 @@ def _placement(settings: Settings, model: ModelSettings, cluster_has_gpus: bool)
         }
     else:
         options["num_replicas"] = replicas
-    own = replace(
+    replica_settings = replace(
         settings,
         models=(_with_absolute_paths(model),),
-        allowed_origins=(),  # the ingress answers for CORS
+        allowed_origins=(),  # The ingress handles CORS.
         store_path=_absolute(settings.store_path),
     )
-    return Placement(_deployment_name(model.names[0]), own, replicas, options)
+    return Placement(_deployment_name(model.names[0]), replica_settings, replicas, options)
 
 
 def _deployment_name(model_name: str) -> str:
-    """Readable, free of the characters that Ray reserves, and different for different models."""
+    """A readable name that is unique to the model, without the characters that Ray reserves."""
     plain = re.sub(r"[^\w.-]", "-", model_name, flags=re.ASCII)[-48:]
     if plain != model_name:
         plain += "-" + hashlib.sha256(model_name.encode()).hexdigest()[:6]
     return f"model-{plain}"
 
 
-def _engine_options(model: ModelSettings) -> dict[str, Any]:
-    """The sizes that TensorRT-LLM will be given: its options file wins over the flags."""
-    flags = {
-        "tensor_parallel_size": model.tensor_parallel_size,
-        "pipeline_parallel_size": model.pipeline_parallel_size,
-    }
-    options = model.llm_options | {name: size for name, size in flags.items() if size != 1}
-    if model.max_batch_size:
-        options["max_batch_size"] = model.max_batch_size
-    if model.extra_llm_api_options:
-        options |= read_options_file(model.extra_llm_api_options)
-    return options
-
-
-def _size(options: dict[str, Any], name: str) -> int:
-    text = str(options.get(name) or 1)
-    if not text.isdecimal():
-        raise StartupError(f"The engine option {name} must be a whole number, not {text!r}.")
-    return int(text)
+def _engine_limits(model: ModelSettings) -> Limits:
+    """The sizes that TensorRT-LLM will be given, from the flags and the options file together."""
+    config = EngineConfig(
+        kind="tensorrt-llm",
+        model=model.model,
+        # These two come from the model's files, which are not read before placement. The limits ignore them.
+        context_length=0,
+        vocab_size=0,
+        max_batch_size=model.max_batch_size,
+        tensor_parallel_size=model.tensor_parallel_size,
+        pipeline_parallel_size=model.pipeline_parallel_size,
+        extra_llm_api_options=model.extra_llm_api_options,
+        llm_options=model.llm_options,
+    )
+    return planned_limits(config)
 
 
 def _capacity(model: ModelSettings) -> int | None:
     """The sequences that one replica runs at once, if the settings say."""
-    options = _engine_options(model)
-    if model.max_concurrent_requests or not options.get("max_batch_size"):
-        return model.max_concurrent_requests
-    ranks = _size(options, "tensor_parallel_size") if options.get("enable_attention_dp") else 1
-    return _size(options, "max_batch_size") * _size(options, "pipeline_parallel_size") * ranks
+    return model.max_concurrent_requests or _engine_limits(model).max_running_requests
 
 
 def _gpus(model: ModelSettings, cluster_has_gpus: bool) -> int:
-    if model.engine in ("replay", "triton"):
+    """The GPUs that one replica needs."""
+    if not _runs_on_gpu(model, cluster_has_gpus):
         return 0
-    if model.engine != "tensorrt-llm" and not (
-        cluster_has_gpus if model.device == "auto" else model.device.startswith("cuda")
-    ):
-        return 0
-    options = _engine_options(model)
-    return 1 if model.engine == "embedded" else math.prod(_size(options, name) for name in PARALLEL_SIZES)
+    if model.engine == "embedded":
+        return 1
+    return _engine_limits(model).gpus
+
+
+def _runs_on_gpu(model: ModelSettings, cluster_has_gpus: bool) -> bool:
+    if not has_weights(model):
+        return False
+    if model.engine == "tensorrt-llm":
+        return True
+    if model.device == "auto":
+        return cluster_has_gpus
+    return model.device.startswith("cuda")
 
 
 def _with_absolute_paths(model: ModelSettings) -> ModelSettings:
-    """A replica has another working directory."""
+    """A replica has another working directory, where relative paths would not be found."""
+    source = model.model
+    if model.engine != "triton":  # There it can be the remote model's name.
+        source = _absolute_if_folder(source)
+    tokenizer = model.tokenizer
+    if tokenizer:
+        tokenizer = _absolute_if_folder(tokenizer)
     return replace(
         model,
-        served_model_name=model.names,
-        model=model.model if model.engine == "triton" else _folder_or_id(model.model),
-        tokenizer=model.tokenizer and _folder_or_id(model.tokenizer),
-        lora_modules={name: _folder_or_id(source) for name, source in model.lora_modules.items()},
+        served_model_name=model.names,  # The default name is the path as the user wrote it.
+        model=source,
+        tokenizer=tokenizer,
+        lora_modules={name: _absolute_if_folder(adapter) for name, adapter in model.lora_modules.items()},
         chat_template=_absolute(model.chat_template),
         extra_llm_api_options=_absolute(model.extra_llm_api_options),
         replay_file=_absolute(model.replay_file),
     )
 
 
-def _folder_or_id(source: str) -> str:
-    return os.path.abspath(source) if os.path.exists(source) else source
+def _absolute_if_folder(source: str) -> str:
+    """A source that does not exist on disk is a Hugging Face Hub id, and stays as it is."""
+    if os.path.exists(source):
+        return os.path.abspath(source)
+    return source
 
 
 def _absolute(path: str | None) -> str | None:
-    return path and os.path.abspath(path)
+    if not path:
+        return path
+    return os.path.abspath(path)

@@ -18,12 +18,11 @@ from openai_frontend.api.http.context import exchange_of, services_of
 from openai_frontend.api.http.replies import on_disconnect
 from openai_frontend.api.messages.errors import error_body as messages_error
 from openai_frontend.cluster.wire import Call, Chunk, Head, ReplicaLost, Replicas
-from openai_frontend.errors import ApiError, InvalidRequest, Unavailable, as_api_error
+from openai_frontend.errors import RETRY_SOON, ApiError, InvalidRequest, Unavailable, as_api_error
 
 ATTEMPTS = 3
 EVENT_BYTES = 256  # about one token's event, to apply --max-backlog-tokens to bytes
 OWN_HEADERS = (b"x-request-id", b"request-id")  # The ingress's gateway adds these.
-RETRY_AFTER = {"retry-after": "1"}
 
 
 class Relay:
@@ -38,24 +37,27 @@ class Relay:
         self._limit = services_of(request).settings.max_backlog_tokens * EVENT_BYTES
         self._changed = asyncio.Event()
         self._head: Head | None = None
-        self._first = self._latest = b""  # chunks
+        # The stream's first and latest chunks, from which `error_events` continues it after a failure.
+        self._first = b""
+        self._latest = b""
         self._backlog: list[bytes] = []
         self._backlog_bytes = 0
-        self._writing = self._complete = False
+        self._writing = False
+        self._complete = False
         self._failure: Exception | None = None
 
     async def run(self, call: Call, send: Send) -> None:
         reader = asyncio.create_task(self._read(call))
 
         def leave() -> None:
-            self._exchange.unrecorded = True  # as below
+            self._exchange.unrecorded = True  # The replica logs, counts and traces the request.
             self.fail(ClientDisconnect())
             reader.cancel()
 
         watcher = on_disconnect(self._request, leave)
         try:
             head = await self._wait_for_head()
-            self._exchange.unrecorded = True  # The replica logs, counts and traces it.
+            self._exchange.unrecorded = True  # The replica logs, counts and traces the request.
             headers = [header for header in head.headers if header[0] not in OWN_HEADERS]
             headers.append((b"x-replica", head.replica.encode()))
             await send({"type": "http.response.start", "status": head.status, "headers": headers})
@@ -77,20 +79,24 @@ class Relay:
                 timer.cancel()
             self._changed.clear()
             if not (self._head or self._failure or await self._replicas.running()):
-                raise Unavailable("The model has no replica up. Please retry.", headers=RETRY_AFTER)
+                raise Unavailable("The model has no replica up. Please retry.", headers=RETRY_SOON)
         return self._head
 
     async def _write(self, send: Send) -> None:
         while True:
             self._changed.clear()
-            body, last = b"".join(self._backlog), self._complete
-            self._backlog, self._backlog_bytes = [], 0
+            body = b"".join(self._backlog)
+            last = self._complete
+            self._backlog = []
+            self._backlog_bytes = 0
             if isinstance(self._failure, ClientDisconnect):
                 raise self._failure
             if self._failure and not last:
-                error = self._exchange.error = as_api_error(self._failure)
+                error = as_api_error(self._failure)
+                self._exchange.error = error
                 self._exchange.unrecorded = False
-                body, last = body + error_events(self._exchange.path, error, self._first, self._latest), True
+                body += error_events(self._exchange.path, error, self._first, self._latest)
+                last = True
             self._writing = True
             await send({"type": "http.response.body", "body": body, "more_body": not last})
             self._writing = False
@@ -106,19 +112,19 @@ class Relay:
                 except ReplicaLost:
                     if self._head or not attempts_left:
                         message = "The replica that served this request has stopped. Please retry."
-                        raise Unavailable(message, code="replica_lost", headers=RETRY_AFTER) from None
-                    continue  # The router has struck it off.
+                        raise Unavailable(message, code="replica_lost", headers=RETRY_SOON) from None
+                    continue  # Ray's router will not choose the lost replica again.
                 if failed is None:
                     return
                 call = replace(call, avoid=call.avoid | {failed})
         except Exception as failure:
             self.fail(failure)
-        except asyncio.CancelledError:  # which is also how Ray reports a call that it cancelled itself
-            self.fail(Unavailable("The request was cancelled on its way. Please retry.", headers=RETRY_AFTER))
+        except asyncio.CancelledError:  # Ray also raises this for a call that it cancelled itself.
+            self.fail(Unavailable("The request was cancelled on its way. Please retry.", headers=RETRY_SOON))
             raise
 
     async def _attempt(self, call: Call, may_retry: bool) -> str | None:
-        """Gives the replica's name if its engine is dead and another should be tried."""
+        """Relay one replica's response. Returns its name if its engine is dead and we should try another."""
         async with aclosing(self._replicas.call(call)) as chunks:
             async for chunk in chunks:
                 if chunk.head and chunk.head.engine_dead and may_retry:
@@ -153,7 +159,10 @@ def error_events(path: str, error: ApiError, first: bytes, latest: bytes) -> byt
         return frame(kserve.error_body(error))
     if not path.startswith("/v1/responses"):
         return frame(openai_error(error))
-    number = _data(latest.rstrip().rpartition(b"\n")[2])["sequence_number"] + 1 if latest else 0
+    number = 0
+    if latest:
+        last_line = latest.rstrip().rpartition(b"\n")[2]
+        number = _data(last_line)["sequence_number"] + 1
     flat = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
     events = frame({**flat, **openai_error(error), "sequence_number": number}, "error")
     if not first:
@@ -165,5 +174,5 @@ def error_events(path: str, error: ApiError, first: bytes, latest: bytes) -> byt
 
 
 def _data(events: bytes) -> Any:
-    """That of the first event."""
+    """The parsed `data` of the first event in a chunk."""
     return orjson.loads(events.partition(b"data: ")[2].partition(b"\n")[0])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack
 
 from prometheus_client.core import Metric
 from starlette.types import Message
@@ -16,12 +15,14 @@ from openai_frontend.app import create_app
 from openai_frontend.cluster.metrics import labelled
 from openai_frontend.cluster.wire import Call, Chunk, Head, ReplicaLost
 
-COALESCE_SECONDS = 0.05  # Ray's cost is by the chunk, so later events wait this long for company.
-MAX_WAITING_BYTES = 256 << 10  # This much goes at once, and the app waits until it has.
+# Ray's overhead is paid for each chunk, so events after the first are batched for this many seconds.
+COALESCE_SECONDS = 0.05
+# A batch that reaches this size is sent at once, and the app waits until it has been taken.
+MAX_WAITING_BYTES = 256 << 10
 
 
 class Connection:
-    """The app's side of one request."""
+    """Stands in for an ASGI server for one request: it gives the app the body, and batches the reply."""
 
     def __init__(self, body: bytes) -> None:
         self._request: bytes | None = body
@@ -32,13 +33,14 @@ class Connection:
         self._taken = asyncio.Event()
         self._closed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._began = False  # whether any of the body has gone
+        self._began = False  # whether any of the response's body has been taken
 
     async def receive(self) -> Message:
         if self._request is None:
             await self._closed.wait()
             return {"type": "http.disconnect"}
-        body, self._request = self._request, None
+        body = self._request
+        self._request = None
         return {"type": "http.request", "body": body}
 
     async def send(self, message: Message) -> None:
@@ -88,14 +90,7 @@ class Replica:
         self._services = services
         self._name = name
         self._app = create_app(services)
-        self._stack = AsyncExitStack()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
-
-    async def open(self) -> None:
-        await self._services.open()
-
-    async def close(self) -> None:
-        await self._stack.aclose()
+        self._tasks: set[asyncio.Task[None]] = set()  # The event loop keeps only weak references to tasks.
 
     async def call(self, call: Call) -> AsyncGenerator[Chunk, None]:
         scope = {
@@ -117,8 +112,12 @@ class Replica:
                 body = await connection.take()
                 if task.done() and not connection.complete:
                     raise ReplicaLost("The app left its response unfinished.") from task.exception()
-                start, connection.start, last = connection.start, None, connection.complete
-                yield Chunk(self._head(start) if start else None, body, last)
+                head = None
+                if connection.start:
+                    head = self._head(connection.start)
+                    connection.start = None
+                last = connection.complete
+                yield Chunk(head, body, last)
                 if last:
                     return
         finally:
@@ -126,7 +125,8 @@ class Replica:
 
     def _head(self, start: Message) -> Head:
         status = start["status"]
-        return Head(status, list(start["headers"]), self._name, status >= 500 and not self._services.alive)
+        engine_dead = status >= 500 and not self._services.alive
+        return Head(status, list(start["headers"]), self._name, engine_dead)
 
     async def describe(self) -> list[Model]:
         registry = self._services.registry

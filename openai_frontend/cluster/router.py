@@ -11,15 +11,17 @@ from openai_frontend.cluster.wire import Call
 
 
 class AffinityRouter(RequestRouter):  # type: ignore[misc, unused-ignore]
-    queue_len_response_deadline_s = 1.0  # With Ray's 0.1, a busy moment would cost a conversation its cache.
+    # How long a replica has to report its load. With Ray's 0.1 s, a briefly busy replica would be passed
+    # over, and its conversations would lose their KV cache.
+    queue_len_response_deadline_s = 1.0
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        """Ray tries each rank in turn, and takes the least loaded of a rank."""
+        """Groups of replicas, best first. Ray tries each group in turn, and takes its least loaded member."""
         if pending_request is None:
             return [candidate_replicas]
-        pending_request.routing_context.should_backoff = True  # or Ray would ask again without a pause
+        pending_request.routing_context.should_backoff = True  # Otherwise Ray retries without a pause.
         call = pending_request.args[0] if pending_request.args else None
         avoid = call.avoid if isinstance(call, Call) else frozenset()
         usable = [r for r in candidate_replicas if r.replica_id.unique_id not in avoid] or candidate_replicas
@@ -35,10 +37,12 @@ class AffinityRouter(RequestRouter):  # type: ignore[misc, unused-ignore]
             if load < replicas[name].replica_metadata["capacity"]:
                 return [[replicas[name]], usable]
             loads[name] = load
-        return [[replicas[within_bound(loads)]], usable] if loads else [usable]
+        if not loads:
+            return [usable]
+        return [[replicas[within_bound(loads)]], usable]
 
     async def _load(self, replica: RunningReplica) -> int | None:
-        """Its requests from every ingress, as last heard. None if it does not answer."""
+        """The replica's open requests from all ingresses, as last reported. None if it does not answer."""
         load: int | None = self.replica_queue_len_cache.get(replica.replica_id)
         if load is None:
             [(_, load)] = await self._probe_queue_lens([replica], 0)

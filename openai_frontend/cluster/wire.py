@@ -23,20 +23,20 @@ class Call:
     headers: Headers
     body: bytes
     affinity: bytes | None = None
-    avoid: frozenset[str] = frozenset()  # replicas that have failed it
+    avoid: frozenset[str] = frozenset()  # the replicas on which this request has already failed
 
 
 class Head(NamedTuple):
     status: int
     headers: Headers
     replica: str
-    engine_dead: bool  # The request failed for that reason, so another replica may do better.
+    engine_dead: bool  # The request failed because the engine is dead, so another replica may serve it.
 
 
 class Chunk(NamedTuple):
-    """A part of the response. That of a stream holds whole events."""
+    """A part of a response. In a stream, a chunk holds whole events."""
 
-    head: Head | None  # in the first
+    head: Head | None  # set only in the first chunk
     body: bytes
     last: bool
 
@@ -49,13 +49,13 @@ class Replicas(Protocol):
     """One model's replicas, as an ingress sees them."""
 
     def call(self, call: Call) -> AsyncGenerator[Chunk, None]:
-        """Closing it early aborts the request. Raises ReplicaLost, or an ApiError."""
+        """The response's chunks. Closing the generator aborts the request. Raises ReplicaLost or ApiError."""
 
     async def describe(self) -> list[Model]:
         """The model under each of its names."""
 
     async def metrics(self) -> list[list[Metric]]:
-        """Those of each replica that answers."""
+        """The metrics of each replica that answers."""
 
     async def running(self) -> int:
-        """How many are up."""
+        """The number of replicas that are up."""

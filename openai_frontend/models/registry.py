@@ -175,15 +175,17 @@ class Registry:
         await asyncio.gather(*(model.engine.close() for model in self.models()))
 
     def _initial_slots(self) -> list[ModelSlot]:
+        """The slots that the server starts with, less those that are loaded already."""
         wanted = self._settings.load_model
         for name in wanted:
             if name != "*" and name not in self._names:
                 choices = ", ".join(self._names)
                 raise StartupError(f"--load-model: no model is named {name!r}. Choose from {choices}.")
+        unloaded = [slot for slot in self.slots if slot.model is None]
         if self._settings.model_control_mode == "none" or "*" in wanted:
-            return self.slots
+            return unloaded
         wanted_slots = {self._names[name].slot for name in wanted}
-        return [slot for slot in self.slots if slot in wanted_slots]
+        return [slot for slot in unloaded if slot in wanted_slots]
 
     async def _build_in_thread(self, slot: ModelSlot) -> ServedModel:
         """Build a model on a daemon thread, so that a slow load cannot hold up the process's exit."""

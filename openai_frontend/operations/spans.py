@@ -15,8 +15,8 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from engine.threads import in_daemon_thread
-from openai_frontend import version
 from openai_frontend.operations.exchange import Exchange
+from openai_frontend.release import version
 
 SERVICE = "openai-frontend"
 FLUSH_SECONDS = 5.0

@@ -9,7 +9,7 @@ from collections import Counter
 from importlib import metadata
 
 from engine.protocol import GrammarBackend
-from openai_frontend import version
+from openai_frontend.release import version
 
 NVIDIA_SMI = (
     "nvidia-smi",

@@ -14,7 +14,7 @@ import tempfile
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for_futures
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -23,7 +23,7 @@ import httpx
 import openai
 import uvloop
 
-from openai_frontend.server import Server
+from openai_frontend import open_server
 from openai_frontend.settings.command_line import parse_settings
 from tests.support.models import SMOL, model_folder
 
@@ -73,7 +73,7 @@ class Running(Clients):
     def __init__(self, server, loop):
         super().__init__(server.urls["api"])
         self.urls = server.urls
-        self.services = server.services
+        self.services = server._life_cycle.services
         self._loop = loop
 
     def on_loop(self, function):
@@ -115,27 +115,27 @@ class Running(Clients):
 @contextmanager
 def serve(*arguments, environ=None):
     """A server with these arguments of `openai-frontend serve`, on a free port."""
-    server = Server(parse_settings([*map(str, arguments), "--port", "0"], environ or {}))
+    settings = parse_settings([*map(str, arguments), "--port", "0"], environ or {})
     listening = Future()
 
     async def run():
-        async with AsyncExitStack() as stack:
-            await server.listen(stack)
-            listening.set_result(asyncio.get_running_loop())
-            await server.serve_until_stopped()
+        with suppress(asyncio.CancelledError):  # Cancelling this task stops the server with no drain.
+            async with open_server(settings, listen=True) as server:
+                listening.set_result((server, asyncio.current_task()))
+                await asyncio.Event().wait()
 
     with tempfile.TemporaryDirectory() as data, ThreadPoolExecutor(1) as pool:
         with mock.patch.dict(os.environ, XDG_DATA_HOME=data):
             ended = pool.submit(uvloop.run, run())
             wait_for_futures([listening, ended], return_when=FIRST_COMPLETED)
-        loop = listening.result() if listening.done() else ended.result()
-        running = Running(server, loop)
+        if ended.done():
+            ended.result()  # raises what kept the server from starting
+        server, task = listening.result()
         try:
-            yield running
+            with closing(Running(server, task.get_loop())) as running:
+                yield running
         finally:
-            running.close()
-            if not ended.done():
-                loop.call_soon_threadsafe(lambda: (server.stop(), server.stop()))  # twice: no drain
+            task.get_loop().call_soon_threadsafe(task.cancel)
             ended.result(60)
 
 

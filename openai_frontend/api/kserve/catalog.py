@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
-from openai_frontend import version
 from openai_frontend.api.kserve.signatures import signature_of
 from openai_frontend.api.kserve.types import VERSION
 from openai_frontend.api.services import Services
@@ -22,6 +21,7 @@ from openai_frontend.errors import (
 from openai_frontend.models.registry import Name, names_of
 from openai_frontend.models.served import ServedModel
 from openai_frontend.operations.exchange import Exchange
+from openai_frontend.release import version
 
 EXTENSIONS = ("binary_tensor_data", "generate", "model_configuration", "model_repository", "parameters")
 STATES = {"ready": "READY", "loading": "LOADING", "unloading": "UNLOADING", "unloaded": "UNAVAILABLE"}

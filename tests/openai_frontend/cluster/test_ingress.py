@@ -61,11 +61,9 @@ def direct(services):
 
 
 async def opened(stack, settings, direct):
-    for replica in direct.replicas:
-        await replica.open()
-        stack.push_async_callback(replica.close)
     ingress = Ingress(settings, [direct], "ingress")
-    await stack.enter_async_context(ingress.opened())
+    await ingress.services.open()
+    stack.push_async_callback(ingress.services.close)
     client = httpx.AsyncClient(transport=httpx.ASGITransport(ingress.app), base_url="http://ingress")
     return ingress, await stack.enter_async_context(client)
 

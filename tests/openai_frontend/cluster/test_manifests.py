@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
+from openai_frontend.api import health
 from openai_frontend.cluster.placement import check_for_serve_deploy, placements
-from openai_frontend.operations.access import HEALTH_CHECKS
 from openai_frontend.settings.command_line import parse_settings, settings_from_mapping
 from tests.support.server import ROOT
 
@@ -21,7 +21,7 @@ def test_the_manifests_agree_with_each_other_and_with_the_server():
     settings = parse_settings(container["args"][2:])
     assert [port["containerPort"] for port in container["ports"]] == [settings.port, settings.metrics_port]
     probes = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")]
-    assert set(probes) <= HEALTH_CHECKS
+    assert set(probes) <= {route.path for route in health.router.routes}
     pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["spec"]["terminationGracePeriodSeconds"] > pause + settings.shutdown_timeout
     pool = manifests("kubernetes/inference-pool.yaml")["InferencePool"]["spec"]

@@ -6,7 +6,7 @@ import subprocess
 import httpx
 import pytest
 
-from openai_frontend.server import warn_if_exposed
+from openai_frontend.life_cycle import warn_if_exposed
 from openai_frontend.settings.command_line import parse_settings
 from tests.openai_frontend.operations.watching import bearer, chat, keyed
 from tests.support.server import replay

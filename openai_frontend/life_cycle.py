@@ -1,0 +1,148 @@
+"""The life of a server, on one machine or as Ray's ingress.
+
+    claim_ports ─► opened ─► models load ─► serving ─► drain ─► requests end ─► listeners stop ─► closed
+
+Nothing here touches the process as a whole. Signals, the banner and the exit status are in `command.py`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+
+from starlette.types import ASGIApp
+
+from openai_frontend.api.kserve.listener import check_grpc, grpc_server
+from openai_frontend.api.services import Services
+from openai_frontend.listeners import Listener, check_certificate, check_uvicorn
+from openai_frontend.ports import Port
+from openai_frontend.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+ENGINE_POLL_SECONDS = 0.25
+DRAIN_POLL_SECONDS = 0.02
+
+
+@contextmanager
+def claim_ports(settings: Settings) -> Iterator[dict[str, Port]]:
+    """Bind the HTTP ports, named "api", "metrics" and "kserve", and check what else the listeners need."""
+    check_uvicorn()
+    check_certificate(settings)
+    wanted = {"api": (settings.port, "--port")}
+    if settings.metrics_port is not None:
+        wanted["metrics"] = (settings.metrics_port, "--metrics-port")
+    if settings.enable_kserve_frontends:
+        check_grpc(settings)
+        wanted["kserve"] = (settings.kserve_http_port, "--kserve-http-port")
+
+    with ExitStack() as stack:
+        ports = {}
+        for name, (number, flag) in wanted.items():
+            ports[name] = Port(settings.host, number, flag)
+            stack.callback(ports[name].close)
+        yield ports
+
+
+class LifeCycle(ABC):
+    """The order of a server's start and stop. A subclass knows where the models are."""
+
+    def __init__(self, services: Services, app: ASGIApp, ports: Mapping[str, Port]) -> None:
+        """`app` is the main port's. With no `ports`, nothing listens, and another server may serve it."""
+        self.services = services
+        self.app = app
+        self.urls: dict[str, str] = {}  # by the port's name, and "grpc"; filled in by `serving`
+        self.stop_requested = asyncio.Event()
+        self._ports = ports
+        self._skip_drain = False
+
+    @abstractmethod
+    def side_app(self, port_name: str) -> ASGIApp:
+        """The app for a port other than "api"."""
+
+    @abstractmethod
+    async def wait_for_models(self) -> None:
+        """Return once the initial models can serve, or once a stop has been requested."""
+
+    @abstractmethod
+    async def describe_models(self) -> list[str]:
+        """The banner's lines about the models."""
+
+    @abstractmethod
+    async def end_requests(self) -> None:
+        """End every request that is still open with an error, which a stream sends as its last event."""
+
+    def request_stop(self) -> None:
+        """Ask whoever runs the server to leave the `serving` block. A second call also ends the drain."""
+        self._skip_drain = self.stop_requested.is_set()
+        self.stop_requested.set()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Open the store, and wait for the models. The end of the block frees both."""
+        try:
+            await self.services.open()
+            await self.wait_for_models()
+            yield
+        finally:
+            await self.services.close()
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Listen on the ports. A block that ends normally drains first; one that raises does not."""
+        async with AsyncExitStack() as listeners:
+            try:
+                await self._listen(listeners)
+                yield
+                if self.services.alive:
+                    await self._drain()
+            finally:
+                # The listeners stop after this, so that the last error events still reach their clients.
+                self.services.pipeline.draining = True
+                await self.end_requests()
+
+    async def wait_until_dead(self) -> None:
+        """Return once an engine has died that only a restart of the process can bring back."""
+        while self.services.alive:  # noqa: ASYNC110
+            await asyncio.sleep(ENGINE_POLL_SECONDS)
+
+    async def _listen(self, stack: AsyncExitStack) -> None:
+        settings = self.services.settings
+        if "kserve" in self._ports:
+            self.urls["grpc"] = await stack.enter_async_context(grpc_server(self.services))
+        for name, port in self._ports.items():
+            if name == "api":
+                listener = Listener(self.app, port, settings, settings.root_path.rstrip("/"))
+            else:
+                listener = Listener(self.side_app(name), port, settings)
+            await stack.enter_async_context(listener)
+            self.urls[name] = listener.url
+        if self._ports:
+            warn_if_exposed(settings)
+
+    async def _drain(self) -> None:
+        """Refuse new work, and give the open requests --shutdown-timeout to finish."""
+        self.services.pipeline.draining = True
+        operations = self.services.operations
+        timeout = self.services.settings.shutdown_timeout
+        logger.info("Stopping: %d requests have %g seconds to finish", operations.open_exchanges, timeout)
+
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + timeout
+        while operations.open_exchanges and clock() < deadline and not self._skip_drain:  # noqa: ASYNC110
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+
+def warn_if_exposed(settings: Settings) -> None:
+    try:
+        is_loopback = ipaddress.ip_address(settings.host).is_loopback
+    except ValueError:
+        is_loopback = settings.host == "localhost"
+    if not is_loopback and not settings.api_key and not settings.keys:
+        logger.warning(
+            "Listening on %s with no API key: whoever can reach it can use it. Set --api-key.", settings.host
+        )
