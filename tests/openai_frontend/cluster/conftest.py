@@ -1,4 +1,4 @@
-"""The one Ray cluster that the slow tests share."""
+"""The Ray cluster of the slow tests. It ends with their module, since even an idle one costs CPU."""
 
 import json
 import os
@@ -27,14 +27,14 @@ class Nodes:
     process: psutil.Process
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ray_env():
     """Keeps Ray's files and its token out of the user's folders. A socket's path must be short."""
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
         yield {"RAY_TMPDIR": folder, "RAY_AUTH_TOKEN": secrets.token_hex(16), "XDG_DATA_HOME": folder}
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def nodes(ray_env):
     env = {**ray_env, **LOOPBACK, **NO_REPORTS, "RAY_AUTH_MODE": "token", "RAY_worker_niceness": "0"}
     # On a busy machine, Serve would kill a proxy that takes over five seconds to start.

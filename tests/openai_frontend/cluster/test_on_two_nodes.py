@@ -1,4 +1,4 @@
-"""A fleet on a real Ray cluster: routing, sharing, the loss of a replica, and `serve run`."""
+"""A fleet on a real Ray cluster: the API, routing, sharing, the loss of a replica, and `serve run`."""
 
 import ipaddress
 import json
@@ -15,14 +15,16 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.openai_frontend.cluster import api_checks
 from tests.support.models import SMOL, model_folder
-from tests.support.server import NAME, ROOT, Clients, spawn, sse_data, wait_until
+from tests.support.server import NAME, ROOT, Clients, serve, spawn, sse_data, wait_until
 from tests.support.spec import check_spec
+from tests.support.templates import template_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 CAPACITY = 6
-SCRIPT = [{"match": "@recall", "output": "I recall."}]
+SCRIPT = [{"match": "@recall", "output": "I recall."}, *api_checks.SCRIPT]
 
 
 def user(text):
@@ -34,13 +36,32 @@ def replayed(**options):
 
 
 @pytest.fixture(scope="module")
-def fleet(nodes, tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     (folder / "script.jsonl").write_text("\n".join(map(json.dumps, SCRIPT)))
-    pace = {"replay_file": "script.jsonl", "replay_step_ms": 20, "max_model_len": 100_000}
+    return folder
+
+
+def scripted(**options):
+    files = {"replay_file": "script.jsonl", "chat_template": str(template_path("qwen3"))}
+    return replayed(**files, max_model_len=100_000, **options)
+
+
+@pytest.fixture(scope="module")
+def one_machine(folder):
+    """The fleet's scripted model, without Ray."""
+    config = {"models": [scripted()], "api_key": [api_checks.KEY]}
+    (folder / "one_machine.yaml").write_text(yaml.safe_dump(config))
+    with serve("--config", folder / "one_machine.yaml") as server:
+        server.http.headers["authorization"] = "Bearer none"
+        yield server
+
+
+@pytest.fixture(scope="module")
+def fleet(nodes, folder):
     config = {
         "models": [
-            replayed(replicas=2, max_batch_size=CAPACITY, **pace),
+            scripted(replicas=2, max_batch_size=CAPACITY, replay_step_ms=20),
             {"model": model_folder(SMOL), "name": "smol", "dtype": "float32", "max_model_len": 256},
         ],
         "keys": [
@@ -95,6 +116,12 @@ def test_ready_means_that_the_replicas_are_up_on_both_nodes(fleet, nodes):
     workers = [p for p in nodes.process.children(recursive=True) if p.name().startswith("ray::ServeRepl")]
     assert len(workers) == 3
     assert len({worker.ppid() for worker in workers}) == 2  # each node's raylet
+
+
+@pytest.mark.parametrize("name", api_checks.CHECKS)
+def test_the_api_answers_as_on_one_machine(fleet, one_machine, name):
+    check = api_checks.CHECKS[name]
+    assert check(fleet.clients) == check(one_machine)
 
 
 def test_the_real_model_answers(fleet):
