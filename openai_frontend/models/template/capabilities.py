@@ -1,181 +1,250 @@
-"""Finds what a template can take, by rendering tiny conversations and looking for their text."""
+"""Finds what a chat template accepts, by rendering tiny conversations and looking for their text.
 
+Every probe word starts with "zq", so that no template's own text can contain it.
+"""
+
+import json
 from dataclasses import dataclass
 from typing import Any
 
 from openai_frontend.models.template.jinja import Jinja
 
-Turn = dict[str, Any]
+Turn = dict[str, Any]  # one message, in the form that a template reads
 
 _PARAMETERS = {"type": "object", "properties": {"zqkey": {"type": "string", "description": "A word."}}}
-_IDS = ("a1B2c3D4e", "f5G6h7I8j")
+_CALL_IDS = ("a1B2c3D4e", "f5G6h7I8j")  # Mistral's templates insist on nine letters and digits.
+_FINAL_ANSWER = {"role": "assistant", "content": "zqlast"}
 
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
-    """Each flag says that the template takes the thing and prints all of its text."""
+    """Unless a comment says otherwise, a flag means that the template accepts a thing and prints it."""
 
-    content_parts: bool  # content must be a list of text parts
-    system: bool
-    system_in_any_turn: bool  # and not only when the user spoke last
-    leading_systems: bool
-    later_system: bool
-    developer: bool
-    later_developer: bool
-    repeated_users: bool
-    repeated_assistants: bool
-    assistant_first: bool
-    no_user: bool
-    empty_reply: str  # the least that an assistant message may say
-    reasoning_key: str | None  # None where reasoning is a part of the content
-    tools: bool
-    bare_tools: bool  # with no description or parameters
-    calls: bool
-    string_arguments: bool  # arguments must be JSON text
-    any_id: bool
-    parallel_calls: bool
-    text_with_calls: bool
-    results: bool
-    repeated_results: bool
-    orphan_results: bool
-    user_after_result: bool
+    content_parts: bool  # Content must be a list of text parts, not a string.
+    system: bool  # one system message, at the start
+    system_in_any_turn: bool  # The system message is printed even if the last message is not the user's.
+    leading_systems: bool  # several system messages at the start
+    later_system: bool  # a system message after the first turn
+    developer: bool  # one developer message, at the start
+    later_developer: bool  # a developer message anywhere else
+    repeated_users: bool  # two user messages in a row
+    repeated_assistants: bool  # two assistant messages in a row
+    assistant_first: bool  # an assistant message before any user message
+    no_user: bool  # a conversation with no user message
+    empty_reply: str  # the shortest content that an assistant message may have
+    reasoning_key: str | None  # the message key for reasoning, or None if reasoning is a content part
+    tools: bool  # tool definitions
+    bare_tools: bool  # a tool with no description or parameters
+    calls: bool  # past tool calls
+    string_arguments: bool  # A call's arguments must be JSON text, not a dict.
+    any_id: bool  # a call id of any length
+    parallel_calls: bool  # several calls in one message
+    text_with_calls: bool  # content and calls in one message
+    results: bool  # messages with the role "tool"
+    repeated_results: bool  # two tool results in a row
+    orphan_results: bool  # a tool result with no call before it
+    user_after_result: bool  # a user message right after a tool result
 
 
-def as_parts(messages: list[Turn]) -> list[Turn]:
-    return [
-        {**turn, "content": [{"type": "text", "text": turn["content"]}]}
-        if isinstance(turn["content"], str)
-        else turn
-        for turn in messages
-    ]
+def as_parts(turns: list[Turn]) -> list[Turn]:
+    """The turns, with each string content as a list of one text part."""
+    converted = []
+    for turn in turns:
+        if isinstance(turn["content"], str):
+            converted.append({**turn, "content": [{"type": "text", "text": turn["content"]}]})
+        else:
+            converted.append(turn)
+    return converted
 
 
 def with_reasoning(turn: Turn, key: str | None, reasoning: str) -> Turn:
+    """The turn with its reasoning under `key` or, if that is None, as a content part."""
     if key is not None:
         return {**turn, key: reasoning}
     parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": turn["content"]}]
     return {**turn, "content": parts}
 
 
-def plain_chat(jinja: Jinja, habits: TemplateCapabilities) -> str:
-    turns = _turns(*["system"] * habits.system, "user", "assistant", "user")
-    return jinja.attempt(as_parts(turns) if habits.content_parts else turns)
+def plain_chat(jinja: Jinja, capabilities: TemplateCapabilities) -> str:
+    """The prompt for a short conversation without tools."""
+    roles = ["user", "assistant", "user"]
+    if capabilities.system:
+        roles.insert(0, "system")
+    turns = _turns(*roles)
+    if capabilities.content_parts:
+        turns = as_parts(turns)
+    return jinja.try_render(turns)
 
 
-def find_habits(jinja: Jinja, *, with_tools: bool, native_calls: bool) -> TemplateCapabilities:
-    """Without `native_calls`, the template's own form of call is not the one parsed, and is not used."""
+def find_capabilities(jinja: Jinja, *, with_tools: bool, native_calls: bool) -> TemplateCapabilities:
+    """`native_calls` is false if our parser reads another call format than the template writes.
+
+    The template's own printing of tools and calls then goes unused.
+    """
     probe = _Probe(jinja, with_tools and native_calls)
     user, reply, follow_up = _turns("user", "assistant", "user")
-    calls = native_calls and probe.find_call_form()
-    call = probe.call(0) if calls else {"role": "assistant", "content": "zqvalue0"}
-    first, second = probe.result(0), probe.result(1)
-    last = {"role": "assistant", "content": "zqlast"}
-    results = (calls or jinja.mentions("tool")) and probe.keeps(user, call, first, last, follow_up)
-    both = probe.call(0, 1) if calls else call
-    developer = jinja.mentions("developer") and probe.takes("developer", "user", "assistant")
+    first_result = probe.result(0)
+    second_result = probe.result(1)
+
+    calls = native_calls and probe.prints_calls()
+    if calls:
+        one_call = probe.call(0)
+        two_calls = probe.call(0, 1)
+    else:
+        # Past calls will be written as the assistant's text.
+        one_call = two_calls = {"role": "assistant", "content": "zqvalue0"}
+
+    may_know_results = calls or jinja.mentions("tool")
+    results = may_know_results and probe.keeps(user, one_call, first_result, _FINAL_ANSWER, follow_up)
+
+    # A probe of calls goes on with their results only if the template accepts results.
+    answered_call = [one_call]
+    answered_calls = [two_calls]
+    call_with_text = [{**one_call, "content": "zqtext"}]
+    if results:
+        answered_call += [first_result, _FINAL_ANSWER]
+        answered_calls += [first_result, second_result]
+        call_with_text += [first_result, _FINAL_ANSWER, follow_up]
+
+    accepts_empty_reply = probe.keeps(user, {**reply, "content": ""}, follow_up)
+    developer = jinja.mentions("developer") and probe.accepts("developer", "user", "assistant")
     return TemplateCapabilities(
         content_parts=probe.content_parts,
-        system=probe.takes("system", "user"),
-        system_in_any_turn=probe.takes("system", "user", "assistant"),
-        leading_systems=probe.takes("system", "system", "user"),
-        later_system=probe.takes("system", "user", "assistant", "system", "user", "system"),
+        system=probe.accepts("system", "user"),
+        system_in_any_turn=probe.accepts("system", "user", "assistant"),
+        leading_systems=probe.accepts("system", "system", "user"),
+        later_system=probe.accepts("system", "user", "assistant", "system", "user", "system"),
         developer=developer,
-        later_developer=developer and probe.takes("system", "developer", "user", "developer"),
-        repeated_users=probe.takes("user", "user", "assistant", "user", "user"),
-        repeated_assistants=probe.takes("user", "assistant", "assistant", "user"),
-        assistant_first=all(
-            probe.keeps(*system, *opening, user)
-            for system in ([], _turns("system"))
-            for opening in ([reply], [call, first, last] if results else [call])
-        ),
-        no_user=probe.takes("system") and probe.takes("assistant"),
-        empty_reply="" if probe.keeps(user, {**reply, "content": ""}, follow_up) else " ",
-        reasoning_key=probe.find_reasoning_key([user, reply], [user, call, first]),
+        later_developer=developer and probe.accepts("system", "developer", "user", "developer"),
+        repeated_users=probe.accepts("user", "user", "assistant", "user", "user"),
+        repeated_assistants=probe.accepts("user", "assistant", "assistant", "user"),
+        assistant_first=probe.accepts_opening(reply, user) and probe.accepts_opening(*answered_call, user),
+        no_user=probe.accepts("system") and probe.accepts("assistant"),
+        empty_reply="" if accepts_empty_reply else " ",
+        reasoning_key=probe.find_reasoning_key([user, reply], [user, one_call, first_result]),
         tools=probe.tools is not None,
-        bare_tools=probe.takes_bare_tool(),
+        bare_tools=probe.accepts_bare_tool(),
         calls=calls,
         string_arguments=probe.string_arguments,
-        any_id=not calls or probe.takes_any_id(),
-        parallel_calls=not calls or probe.keeps(user, both, *[first, second] * results),
-        text_with_calls=probe.keeps(user, {**call, "content": "zqtext"}, *[first, last, follow_up] * results),
+        any_id=not calls or probe.accepts_any_id(),
+        parallel_calls=not calls or probe.keeps(user, *answered_calls),
+        text_with_calls=probe.keeps(user, *call_with_text),
         results=results,
-        repeated_results=results and probe.keeps(user, both, first, second),
-        orphan_results=results and probe.keeps(user, first, reply, second, last),
-        user_after_result=probe.keeps(user, call, first, follow_up),
+        repeated_results=results and probe.keeps(user, *answered_calls),
+        orphan_results=results and probe.keeps(user, first_result, reply, second_result, _FINAL_ANSWER),
+        user_after_result=probe.keeps(user, one_call, first_result, follow_up),
     )
 
 
 def _turns(*roles: str) -> list[Turn]:
+    """One message for each role, each with a word of its own."""
     return [{"role": role, "content": f"zq{role}{number}"} for number, role in enumerate(roles)]
 
 
 class _Probe:
+    """Renders probe conversations in the form that the template has so far been found to need."""
+
     def __init__(self, jinja: Jinja, with_tools: bool) -> None:
         self._jinja = jinja
         self.tools: list[Turn] | None = None
         self.string_arguments = False
         self.content_parts = False
-        if not self.takes("user", "assistant", "user"):
-            self.content_parts = True
-            self.content_parts = self.takes("user", "assistant", "user")
+        self._choose_content_form()
         if with_tools:
-            function = {"name": "zqfunction", "description": "zqpurpose", "parameters": _PARAMETERS}
-            self.tools = [{"type": "function", "function": function}]
-            prompts = (self._render(_turns(*roles)) for roles in (["user"], ["system", "user"]))
-            if not all(word in prompt for prompt in prompts for word in ("zqpurpose", "zqkey")):
-                self.tools = None
+            self._offer_tool_if_printed()
 
-    def takes(self, *roles: str) -> bool:
+    def _choose_content_form(self) -> None:
+        """Content is a string, unless only a list of parts works."""
+        if self.accepts("user", "assistant", "user"):
+            return
+        self.content_parts = True
+        if not self.accepts("user", "assistant", "user"):
+            self.content_parts = False
+
+    def _offer_tool_if_printed(self) -> None:
+        function = {"name": "zqfunction", "description": "zqpurpose", "parameters": _PARAMETERS}
+        self.tools = [{"type": "function", "function": function}]
+        for turns in (_turns("user"), _turns("system", "user")):
+            prompt = self._render(turns)
+            if "zqpurpose" not in prompt or "zqkey" not in prompt:
+                self.tools = None
+                return
+
+    def accepts(self, *roles: str) -> bool:
         return self.keeps(*_turns(*roles))
 
+    def accepts_opening(self, *turns: Turn) -> bool:
+        """Whether a conversation may start with these turns, both with and without a system message."""
+        return self.keeps(*turns) and self.keeps(*_turns("system"), *turns)
+
     def keeps(self, *turns: Turn) -> bool:
+        """Whether the prompt has the text of every message, call and tool."""
+        words = []
+        for turn in turns:
+            words.append(turn["content"])
+            call_count = len(turn.get("tool_calls", ()))
+            words += [f"zqvalue{number}" for number in range(call_count)]
+        if self.tools is not None:
+            words.append("zqpurpose")
         prompt = self._render(list(turns))
-        words = [turn["content"] for turn in turns]
-        words += [f"zqvalue{number}" for turn in turns for number in range(len(turn.get("tool_calls", ())))]
-        return all(word in prompt for word in words) and (self.tools is None or "zqpurpose" in prompt)
+        return all(word in prompt for word in words)
 
     def call(self, *numbers: int) -> Turn:
+        """An assistant message with one call for each number."""
         calls = []
         for number in numbers:
-            value = f"zqvalue{number}"
-            arguments = f'{{"zqkey": "{value}"}}' if self.string_arguments else {"zqkey": value}
+            arguments: Any = {"zqkey": f"zqvalue{number}"}
+            if self.string_arguments:
+                arguments = json.dumps(arguments)
             function = {"name": "zqfunction", "arguments": arguments}
-            calls.append({"id": _IDS[number], "type": "function", "function": function})
+            calls.append({"id": _CALL_IDS[number], "type": "function", "function": function})
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
     def result(self, number: int) -> Turn:
         content = f"zqresult{number}"
-        return {"role": "tool", "content": content, "tool_call_id": _IDS[number], "name": "zqfunction"}
+        return {"role": "tool", "content": content, "tool_call_id": _CALL_IDS[number], "name": "zqfunction"}
 
-    def find_call_form(self) -> bool:
-        """Whether calls are printed. Arguments go as a dict, unless that fails or comes out as Python."""
-        for self.string_arguments in (False, True):
-            prompt = self._render([*_turns("user"), self.call(0)])
-            if "zqvalue0" in prompt and "{'zqkey': 'zqvalue0'}" not in prompt:
-                # Some templates frame only the first turn of calls, which shows in the later ones' lost text.
-                first, second = ({**self.call(0), "content": text} for text in ("zqearly", "zqlate"))
-                prompt = self._render([*_turns("user"), first, self.result(0), second, self.result(0)])
-                return "zqlate" in prompt or "zqearly" not in prompt
-        self.string_arguments = False
-        return False
+    def prints_calls(self) -> bool:
+        """Also sets `string_arguments`: arguments are a dict, unless only JSON text is printed properly."""
+        if not self._prints_arguments():
+            self.string_arguments = True
+            if not self._prints_arguments():
+                self.string_arguments = False
+                return False
+
+        # Some templates write only the first message with calls properly, and lose the text of later ones.
+        early = {**self.call(0), "content": "zqearly"}
+        late = {**self.call(0), "content": "zqlate"}
+        prompt = self._render([*_turns("user"), early, self.result(0), late, self.result(0)])
+        loses_later_text = "zqearly" in prompt and "zqlate" not in prompt
+        return not loses_later_text
+
+    def _prints_arguments(self) -> bool:
+        prompt = self._render([*_turns("user"), self.call(0)])
+        is_python_repr = "{'zqkey': 'zqvalue0'}" in prompt
+        return "zqvalue0" in prompt and not is_python_repr
 
     def find_reasoning_key(self, *chats: list[Turn]) -> str | None:
+        """The first key under which the second message of any of the chats gets its reasoning printed."""
         for key in ("reasoning_content", "thinking", "reasoning", None):
             for user, reply, *rest in chats:
                 prompt = self._render([user, with_reasoning(reply, key, "zqthought"), *rest])
-                if "zqthought" in prompt and (key or '"zqthought"' not in prompt.replace("'", '"')):
+                # A template that expects a string prints a list of parts as it is, with its quotes.
+                is_raw_list = key is None and '"zqthought"' in prompt.replace("'", '"')
+                if "zqthought" in prompt and not is_raw_list:
                     return key
         return "reasoning_content"
 
-    def takes_any_id(self) -> bool:
+    def accepts_any_id(self) -> bool:
         call = self.call(0)
         call["tool_calls"][0]["id"] = "call_0a1b2c3d4e5f"
         return self.keeps(*_turns("user"), call)
 
-    def takes_bare_tool(self) -> bool:
-        turns = _turns("user")
+    def accepts_bare_tool(self) -> bool:
         tools = [{"type": "function", "function": {"name": "zqfunction"}}]
-        return "zqfunction" in self._jinja.attempt(as_parts(turns) if self.content_parts else turns, tools)
+        return "zqfunction" in self._render(_turns("user"), tools)
 
-    def _render(self, turns: list[Turn]) -> str:
-        return self._jinja.attempt(as_parts(turns) if self.content_parts else turns, self.tools)
+    def _render(self, turns: list[Turn], tools: list[Turn] | None = None) -> str:
+        if self.content_parts:
+            turns = as_parts(turns)
+        return self._jinja.try_render(turns, tools or self.tools)

@@ -1,4 +1,4 @@
-"""Maps `reasoning_effort` to whichever switches a template turns out to have."""
+"""Maps a request's `reasoning_effort` to the variables that a template turns out to read."""
 
 from typing import Any
 
@@ -6,36 +6,60 @@ from openai_frontend.models.template.capabilities import TemplateCapabilities, a
 from openai_frontend.models.template.jinja import Jinja
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SWITCHES = ("enable_thinking", "thinking")
+_COMMON_LEVELS = ("low", "medium", "high")
+_SWITCHES = ("enable_thinking", "thinking")  # the names that templates give to their reasoning switch
 
 
 class Effort:
-    def __init__(self, jinja: Jinja, habits: TemplateCapabilities) -> None:
-        turns = [{"role": "user", "content": "Hello"}]
-        chat = as_parts(turns) if habits.content_parts else turns
+    """A template may have a switch for reasoning, levels of effort, both or neither."""
 
-        def render(**options: Any) -> str:
-            return jinja.attempt(chat, None, **options)
-
-        self._switches = [name for name in _SWITCHES if render(**{name: True}) != render(**{name: False})]
-        switched_on = dict.fromkeys(self._switches, True)
-        prompts = {level: render(reasoning_effort=level, **switched_on) for level in _LEVELS}
-        self._levels = [level for level in _LEVELS if prompts[level] and jinja.mentions(level)]
-        if len(set(prompts.values())) == 1:
-            self._levels = []
-        elif "zqlevel" in render(reasoning_effort="zqlevel", **switched_on):
-            # It prints whatever it is given, so offer it the levels that every such model knows.
-            self._levels = sorted({*self._levels, "low", "medium", "high"}, key=_LEVELS.index)
+    def __init__(self, jinja: Jinja, capabilities: TemplateCapabilities) -> None:
+        self._jinja = jinja
+        self._probe_chat = [{"role": "user", "content": "Hello"}]
+        if capabilities.content_parts:
+            self._probe_chat = as_parts(self._probe_chat)
+        self._switches = [name for name in _SWITCHES if self._has_switch(name)]
+        self._levels = self._find_levels()
 
     def options(self, effort: str | None) -> dict[str, Any]:
+        """The template's variables for a request's effort."""
         if effort is None:
             return {}
-        options: dict[str, Any] = dict.fromkeys(self._switches, effort != "none")
-        levels = [level for level in self._levels if level != "none" or effort == "none"]
-        if levels and (effort != "none" or "none" in levels or not self._switches):
-            wanted = _LEVELS.index(effort if effort in _LEVELS else "medium")
-            # Of two that are as near, the higher.
-            options["reasoning_effort"] = min(
-                levels[::-1], key=lambda each: abs(_LEVELS.index(each) - wanted)
-            )
+        wants_reasoning = effort != "none"
+        options: dict[str, Any] = dict.fromkeys(self._switches, wants_reasoning)
+
+        if wants_reasoning:
+            levels = [level for level in self._levels if level != "none"]
+        elif "none" in self._levels or not self._switches:
+            levels = self._levels  # With no way to turn reasoning off, the lowest level comes nearest.
+        else:
+            levels = []
+        if levels:
+            options["reasoning_effort"] = _nearest(effort, levels)
         return options
+
+    def _has_switch(self, name: str) -> bool:
+        return self._render({name: True}) != self._render({name: False})
+
+    def _find_levels(self) -> list[str]:
+        """The levels that the template knows, lowest first."""
+        switched_on = dict.fromkeys(self._switches, True)
+        prompts = {level: self._render({"reasoning_effort": level, **switched_on}) for level in _LEVELS}
+        if len(set(prompts.values())) == 1:
+            return []
+        known = {level for level in _LEVELS if prompts[level] and self._jinja.mentions(level)}
+        # A template that prints any level that it is given need not name those that its model knows.
+        if "zqlevel" in self._render({"reasoning_effort": "zqlevel", **switched_on}):
+            known.update(_COMMON_LEVELS)
+        return sorted(known, key=_LEVELS.index)
+
+    def _render(self, options: dict[str, Any]) -> str:
+        return self._jinja.try_render(self._probe_chat, None, **options)
+
+
+def _nearest(effort: str, levels: list[str]) -> str:
+    """The level nearest to the effort. A tie goes to the higher level, and an unknown effort is medium."""
+    if effort not in _LEVELS:
+        effort = "medium"
+    wanted = _LEVELS.index(effort)
+    return min(reversed(levels), key=lambda level: abs(_LEVELS.index(level) - wanted))

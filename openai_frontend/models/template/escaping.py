@@ -1,9 +1,9 @@
 """Keeps a client's text from becoming control tokens.
 
-Before rendering, a seal goes after the first character of each control token that the client spelled. The
-template then sees no marker there. Afterwards the seals come out, and their places tell the encoder what to
-read as plain text. A seal is a random number that never leaves the process: digits pass unchanged through
-`tojson`, `trim`, `upper` and Python's `repr`.
+Before rendering, a sentinel is inserted after the first character of each control token that the client
+spelled, so the template sees no token there. After rendering, the sentinels are removed, and their offsets
+tell the tokenizer which spellings to encode as plain text. A sentinel is a random number that never leaves
+the process. Digits pass unchanged through `tojson`, `trim`, `upper` and Python's `repr`.
 """
 
 import re
@@ -16,79 +16,100 @@ from openai_frontend.models.text import RenderedPrompt, Tokenizer
 from openai_frontend.models.text.finder import TokenFinder
 from openai_frontend.models.text.prompt import well_formed
 
-_BARRED = re.compile("<[|｜].*>|<.*[|｜]>")
-_CONTROL_LIKE = re.compile(rf"{_BARRED.pattern}|[<\[].*(think|tool_).*[>\]]", re.IGNORECASE)
-_THINKING = re.compile("think|thought|reason|channel", re.IGNORECASE)
+_WITH_BARS = re.compile("<[|｜].*>|<.*[|｜]>")  # such as <|im_end|>
+_CONTROL_LIKE = re.compile(rf"{_WITH_BARS.pattern}|[<\[].*(think|tool_).*[>\]]", re.IGNORECASE)
+_ABOUT_REASONING = re.compile("think|thought|reason|channel", re.IGNORECASE)
+_PUNCTUATION = re.compile(r"[^\w\s]")
 
 
-def new_seal() -> str:
-    """Its first digit occurs nowhere else in it, so the digits around it cannot shift where it is found."""
+def new_sentinel() -> str:
+    """A random number whose only 9 is its first digit, so neighbouring digits cannot shift a match."""
     return "9" + "".join(secrets.choice("012345678") for _ in range(30))
 
 
 class ControlTokenEscaper:
     def __init__(self, tokenizer: Tokenizer, source: str, markers: Iterable[str], plain_chat: str) -> None:
-        """`plain_chat` is a rendered conversation without tools: its control tokens frame the turns."""
+        """`markers` are the output parser's, and `plain_chat` is a rendered conversation without tools."""
         marker_text = "\n".join(markers)
-        special = {text for text, number in tokenizer.added_tokens.items() if number in tokenizer.special_ids}
-        # Other added tokens can be ordinary text: runs of spaces, words, HTML tags.
-        controls = {token for token in special if token.strip()} | {
-            token
-            for token in tokenizer.added_tokens
-            if re.search(r"[^\w\s]", token)
-            and len(token) > 2
-            and (token in source or token in marker_text or _CONTROL_LIKE.fullmatch(token))
-        }
-        framing = {
-            token
-            for token in controls
-            if (token in plain_chat and not _THINKING.search(token))
-            or ((token in special or _BARRED.fullmatch(token)) and token not in marker_text)
-            or tokenizer.added_tokens[token] == tokenizer.eos_token_id
-        }
+        controls = _control_tokens(tokenizer, source, marker_text)
         self._controls = TokenFinder(controls)
-        self._framing = frozenset(framing)
-        self._heads = frozenset(token[:end] for token in framing for end in range(1, len(token)))
-        self._longest_head = max(map(len, self._heads), default=0)
-        self._seal = new_seal()
+        self._turn_tokens = _turn_tokens(controls, tokenizer, marker_text, plain_chat)
+        self._turn_token_prefixes = {
+            token[:end] for token in self._turn_tokens for end in range(1, len(token))
+        }
+        self._longest_prefix = max(map(len, self._turn_token_prefixes), default=0)
+        self._sentinel = new_sentinel()
 
     def text(self, text: str) -> str:
-        """For text from outside, in which no control token counts."""
+        """Escape every control token. For untrusted text, such as a user's message or a tool's result."""
         if not self._controls.may_occur(text):
             return text
-        return self._sealed(text, [start for start, _ in self._controls.scan(text)])
+        starts = [start for start, _ in self._controls.scan(text)]
+        return self._insert_sentinels(text, starts)
 
-    def own_text(self, text: str) -> str:
-        """For the system's and the assistant's text, which may hold calls and reasoning, but no turn."""
+    def trusted_text(self, text: str) -> str:
+        """Escape only the tokens that delimit turns.
+
+        For system and assistant messages, whose text may hold real tool calls and reasoning.
+        """
         if not self._controls.may_occur(text):
             return text
         starts = set()
         for start, token in self._controls.scan(text):
-            if token in self._framing:
+            if token in self._turn_tokens:
                 starts.add(start)
-            else:
-                # Templates cut reasoning out and join what is left, which could complete a token begun here.
-                before = range(max(start - self._longest_head, 0), start)
-                starts.update(at for at in before if text[at:start] in self._heads)
-        return self._sealed(text, sorted(starts))
+                continue
+            # Templates cut reasoning out and join the rest, which could complete a turn token that begins
+            # just before this marker. So the prefix of such a token is escaped too.
+            for prefix_start in range(max(start - self._longest_prefix, 0), start):
+                if text[prefix_start:start] in self._turn_token_prefixes:
+                    starts.add(prefix_start)
+        return self._insert_sentinels(text, sorted(starts))
 
     def data(self, value: Any) -> Any:
-        """`text`, for every string and key in a JSON value."""
+        """Apply `text` to every string and key in a JSON value."""
         if isinstance(value, str):
             return self.text(value)
-        if isinstance(value, (dict, Mapping)):
+        if isinstance(value, (dict, Mapping)):  # The test for dict is far quicker, so it comes first.
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [self.data(item) for item in value]
         return value
 
     def prompt(self, rendered: str) -> RenderedPrompt:
-        parts = rendered.split(self._seal)
-        quoted = tuple(end - 1 for end in accumulate(map(len, parts[:-1])))
-        return RenderedPrompt(well_formed("".join(parts)), quoted)
+        """Remove the sentinels from a template's output, and record where the escaped tokens start."""
+        parts = rendered.split(self._sentinel)
+        sentinel_offsets = accumulate(len(part) for part in parts[:-1])
+        escaped = tuple(offset - 1 for offset in sentinel_offsets)
+        return RenderedPrompt(well_formed("".join(parts)), escaped)
 
-    def _sealed(self, text: str, starts: list[int]) -> str:
+    def _insert_sentinels(self, text: str, starts: list[int]) -> str:
         if not starts:
             return text
-        cuts = [start + 1 for start in starts]
-        return self._seal.join([text[start:end] for start, end in pairwise([0, *cuts, len(text)])])
+        cuts = [0, *(start + 1 for start in starts), len(text)]
+        return self._sentinel.join([text[start:end] for start, end in pairwise(cuts)])
+
+
+def _control_tokens(tokenizer: Tokenizer, source: str, marker_text: str) -> set[str]:
+    """The added tokens that steer the model. Others are ordinary text: runs of spaces, words, HTML tags."""
+    controls = set()
+    for token, token_id in tokenizer.added_tokens.items():
+        is_special = token_id in tokenizer.special_ids and token.strip()
+        is_markup = len(token) > 2 and _PUNCTUATION.search(token)
+        has_a_role = token in source or token in marker_text or _CONTROL_LIKE.fullmatch(token)
+        if is_special or (is_markup and has_a_role):
+            controls.add(token)
+    return controls
+
+
+def _turn_tokens(controls: set[str], tokenizer: Tokenizer, marker_text: str, plain_chat: str) -> set[str]:
+    """The control tokens that may open or close a turn, as against marking a call or reasoning inside one."""
+    turn_tokens = set()
+    for token in controls:
+        token_id = tokenizer.added_tokens[token]
+        frames_plain_chat = token in plain_chat and not _ABOUT_REASONING.search(token)
+        looks_special = token_id in tokenizer.special_ids or _WITH_BARS.fullmatch(token)
+        is_unknown_to_parser = looks_special and token not in marker_text
+        if frames_plain_chat or is_unknown_to_parser or token_id == tokenizer.eos_token_id:
+            turn_tokens.add(token)
+    return turn_tokens

@@ -11,9 +11,8 @@ from openai_frontend.models.template.speedups import end_idle_loops, quick_getat
 
 class Jinja:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        environment = _compile_jinja_template("").environment.overlay()
+        """`variables` are the same in every render, such as `bos_token`."""
+        environment = _transformers_environment().overlay()
         environment.getattr = quick_getattr(environment)
         try:
             self._template = environment.from_string(end_idle_loops(environment.parse(source)))
@@ -23,10 +22,11 @@ class Jinja:
                 f"The chat template is broken at line {error.lineno}: {reason}. "
                 "Give a working one with --chat-template."
             ) from error
-        self._template.globals = dict(self._template.globals)  # a chain of maps is slow to copy per render
+        # Each render copies the globals, which is slow for the ChainMap that Jinja keeps them in.
+        self._template.globals = dict(self._template.globals)
         self._variables = {"documents": None, **variables}
         self.source = source
-        self.reserved = frozenset({*environment.globals, *variables})
+        self.reserved = frozenset({*environment.globals, *variables})  # names that a request may not set
 
     def render(
         self,
@@ -38,15 +38,30 @@ class Jinja:
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return str(self._template.render({**self._variables, **options, **given}))
 
-    def attempt(
+    def try_render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None, **options: Any
     ) -> str:
-        """For probes: the prompt, or nothing if the template fails in any way."""
+        """For probes: the prompt, or an empty string if the template fails in any way."""
         try:
             return self.render(messages, tools, True, options)
         except Exception:
             return ""
 
     def mentions(self, word: str) -> bool:
-        """Whether the word is a string literal of the template, and so more than text that it passes on."""
+        """Whether the word is a string literal in the template, which suggests that it is handled there."""
         return f"'{word}'" in self.source or f'"{word}"' in self.source
+
+
+def _transformers_environment() -> Any:
+    """The sandbox that templates are written for. transformers has no public way to get it."""
+    import transformers
+
+    try:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        return _compile_jinja_template("").environment
+    except (ImportError, AttributeError, TypeError) as error:
+        raise StartupError(
+            f"transformers {transformers.__version__} is not supported: its _compile_jinja_template has "
+            "changed or gone. Install a version in the range that openai-frontend declares."
+        ) from error

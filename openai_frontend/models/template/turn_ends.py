@@ -38,17 +38,21 @@ def turn_end_ids(template: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
     if syntax.thinking is not None:
         separators.add(syntax.thinking.close)
 
+    # Each case is an assistant message, the message after it, and the tools on offer.
     cases: list[tuple[Message, Message, list[Tool]]] = [(_REPLY, _FOLLOW_UP, [])]
-    # In a format of call that we do not know, a call's own closing marker would pass for the end of the turn.
+    # In a call format that we do not know, a call's own closing marker would pass for the end of the turn.
     if syntax.native and syntax.form.trigger in probe.render([_CALL], [_TOOL]):
         cases.append((_CALL, _RESULT, [_TOOL]))
     ends = []
     for reply, next_message, tools in cases:
         at_the_end = probe.controls_between([reply], "zqreply", "zqnext", tools)
-        ends += [token for token in at_the_end if token not in separators][:1]
+        candidates = [token for token in at_the_end if token not in separators]
+        if candidates:
+            ends.append(candidates[0])
         # A past turn may end differently. GLM closes no turn, so its model writes the next role's token.
         in_the_past = probe.controls_between([reply, next_message], "zqreply", "zqnext", tools)
-        ends += [token for token in in_the_past[:1] if token not in separators]
+        if in_the_past and in_the_past[0] not in separators:
+            ends.append(in_the_past[0])
     return [tokenizer.added_tokens[token] for token in dict.fromkeys(ends)]
 
 

@@ -1,7 +1,9 @@
 """The quicker rendering gives what transformers' untouched Jinja gives."""
 
 import pytest
+from jinja2.exceptions import SecurityError
 
+from engine.errors import StartupError
 from openai_frontend.models.template.jinja import Jinja
 from tests.support.templates import template_text
 
@@ -42,3 +44,24 @@ def test_a_search_that_has_found_its_answer_stops():
     messages = iter(TURN * 3)
     Jinja(LOOP.replace("BODY", BODIES[0]), {}).render(messages, None, True, {})
     assert len(list(messages)) == 8
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "messages[0].update(a=1)",
+        "messages.append(1)",
+        "messages[0].__class__.mro()",
+        "messages[0].role.__class__.mro()",
+        "namespace(a=1).__class__.mro()",
+    ],
+)
+def test_the_sandbox_still_refuses_what_is_unsafe(expression):
+    with pytest.raises(SecurityError):
+        Jinja(f"{{{{ {expression} }}}}", {}).render([{"role": "user"}], None, True, {})
+
+
+def test_a_transformers_without_the_private_function_stops_the_start(monkeypatch):
+    monkeypatch.delattr("transformers.utils.chat_template_utils._compile_jinja_template")
+    with pytest.raises(StartupError, match="is not supported: its _compile_jinja_template"):
+        Jinja("", {})
