@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from tool_parsers import schemas
 from tool_parsers.formats import Envelope, Format, Keywords, Object, Pairs, Pieces, Slot, is_marker, literals
 from tool_parsers.literals import KEYWORD, Literal, whole_value
-from tool_parsers.output import Output
+from tool_parsers.output import ParsedOutput
 from tool_parsers.pairs import PairsReader
-from tool_parsers.reader import Reader, Waits, unusual
+from tool_parsers.reader import Reader, Waits, irregular
 from tool_parsers.tools import Tool
 
 NAME = re.compile(r"""[^\s<>\[\]{}()"'`,;=]*""")
@@ -23,7 +23,7 @@ _ENVELOPE_KEY_SPELLINGS = tuple(f"{quote}{key}{quote}" for quote in "\"'" for ke
 
 
 @dataclass(slots=True)
-class _Call:
+class _PendingCall:
     name: str = ""
     id: str | None = None
     arguments: str | None = None  # when they came before the name, or inside a string
@@ -31,11 +31,11 @@ class _Call:
 
 
 class CallReader:
-    def __init__(self, reader: Reader, output: Output, tools: Sequence[Tool]) -> None:
+    def __init__(self, reader: Reader, output: ParsedOutput, tools: Sequence[Tool]) -> None:
         self._reader = reader
         self._output = output
         self.tools = {tool.name: tool for tool in tools}
-        self._odd_names = unusual(self.tools, NAME)
+        self._irregular_names = irregular(self.tools, NAME)
         self.owed: set[str] = set()  # closing markers that did not come where they should, and still may
 
     def read(self, forms: Sequence[Format]) -> Waits[None]:
@@ -62,9 +62,9 @@ class CallReader:
     def name(self) -> Waits[str]:
         """Read a name, with the `functions.` that some formats put before it."""
         reader = self._reader
-        name = yield from reader.take(*self._odd_names)
-        if not name and self._odd_names and (name := (yield from reader.take("functions."))):
-            name += yield from reader.take(*self._odd_names)
+        name = yield from reader.take(*self._irregular_names)
+        if not name and self._irregular_names and (name := (yield from reader.take("functions."))):
+            name += yield from reader.take(*self._irregular_names)
         return name + (yield from reader.span(NAME))
 
     def literal_arguments(self, form: Format, keys: tuple[str, ...] = ()) -> Waits[bool]:
@@ -108,14 +108,14 @@ class CallReader:
             return True
         return bool(name) and (not form.ambiguous or (self._output.calls > 0 and bool(form.opening)))
 
-    def _start(self, call: _Call) -> None:
+    def _start(self, call: _PendingCall) -> None:
         self._reader.recorded()
         self._output.start_call(call.name, call.id)
         call.started = True
 
     def _call(self, form: Format, head: Pieces) -> Waits[bool]:
         """Read one call, up to its tail. False if there is none."""
-        call = _Call()
+        call = _PendingCall()
         if not (yield from self._head(form, head, call)):
             return False
         yield from self._reader.space()
@@ -125,7 +125,7 @@ class CallReader:
             yield from self._body(form, call)
         return call.started
 
-    def _head(self, form: Format, head: Pieces, call: _Call) -> Waits[bool]:
+    def _head(self, form: Format, head: Pieces, call: _PendingCall) -> Waits[bool]:
         reader = self._reader
         for piece in head:
             if isinstance(piece, str):
@@ -142,13 +142,13 @@ class CallReader:
                 call.id = (yield from reader.span(NAME)) or None
         return True
 
-    def _body(self, form: Format, call: _Call) -> Waits[None]:
+    def _body(self, form: Format, call: _PendingCall) -> Waits[None]:
         reader, output, body = self._reader, self._output, form.body
         tail = literals(form.tail)
         tool = self.tools.get(call.name)
         schema = tool.parameters if tool else None
         if isinstance(body, Keywords):
-            keys = unusual(schemas.properties(schema, schema), KEYWORD)
+            keys = irregular(schemas.properties(schema, schema), KEYWORD)
             for start in ((")",), (KEYWORD, "="), *((key, "=") for key in keys)):
                 if (yield from reader.ahead("(", *start)):
                     self._start(call)
@@ -162,7 +162,7 @@ class CallReader:
         elif isinstance(body, Object) and (yield from reader.sees("{")):
             self._start(call)
             listed = schemas.properties(schema, schema) if body.raw_quote else ()
-            yield from self.literal_arguments(form, unusual(listed, KEYWORD))
+            yield from self.literal_arguments(form, irregular(listed, KEYWORD))
         elif (closed := (yield from reader.sees(*tail or (form.trigger,)))) or (
             tool and not (yield from reader.peek())
         ):
@@ -170,7 +170,7 @@ class CallReader:
             output.arguments("{}")
             output.end_call(bool(closed) or not reader.cut_short)
 
-    def _envelope(self, form: Format, call: _Call) -> Waits[None]:
+    def _envelope(self, form: Format, call: _PendingCall) -> Waits[None]:
         reader, output = self._reader, self._output
         if not (yield from reader.take("{")):
             return
@@ -197,7 +197,7 @@ class CallReader:
         if (yield from self._expect(("}",))) and call.name and not call.started:
             self._whole_call(call)
 
-    def _member(self, form: Format, call: _Call, key: str) -> Waits[bool]:
+    def _member(self, form: Format, call: _PendingCall, key: str) -> Waits[bool]:
         """Read the value of one of the envelope's keys. False if the envelope cannot go on."""
         reader = self._reader
         yield from reader.space()
@@ -228,7 +228,7 @@ class CallReader:
             self._whole_call(call)
         return True
 
-    def _whole_call(self, call: _Call) -> None:
+    def _whole_call(self, call: _PendingCall) -> None:
         self._start(call)
         self._output.arguments(call.arguments or "{}")
         self._output.end_call(True)

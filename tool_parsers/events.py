@@ -1,16 +1,24 @@
-"""What a parser finds in a model's output. What has been emitted is final."""
+"""What a parser finds in a model's output. What has been emitted is final.
 
-from dataclasses import dataclass
+Text and reasoning say where they came from: `start` and `end` count the characters that the parser was fed.
+That range can differ in length from the text, because whitespace around markers is dropped.
+"""
+
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class Text:
     text: str
+    start: int = field(default=0, compare=False)
+    end: int = field(default=0, compare=False)
 
 
 @dataclass(slots=True)
 class Reasoning:
     text: str
+    start: int = field(default=0, compare=False)
+    end: int = field(default=0, compare=False)
 
 
 @dataclass(slots=True)

@@ -78,7 +78,7 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningMarkers:
     open: str
     close: str
     anywhere: bool = False  # otherwise it opens only before the answer has begun
@@ -89,7 +89,7 @@ class Family:
     """The forms that are read under one name. The first is written, unless the template shows another."""
 
     forms: tuple[Format, ...]
-    thinking: Thinking = Thinking("<think>", "</think>")
+    reasoning: ReasoningMarkers = ReasoningMarkers("<think>", "</think>")
     channels: bool = False  # the output is a run of harmony messages
     tokens: tuple[str, ...] = ()  # markers that the forms do not hold as whole pieces
 
@@ -202,7 +202,7 @@ GEMMA4 = Format(Object(raw_quote='<|"|>'), ("<|tool_call>", "call:", Slot.NAME),
 FAMILIES: Mapping[str, Family] = {
     "llama3": Family((LLAMA3, LLAMA3_TAGGED)),
     "pythonic": Family((PYTHONIC, PYTHONIC_TAGGED, PYTHONIC_WRAPPED)),
-    "mistral": Family((MISTRAL, MISTRAL_ARRAY, MISTRAL_WITH_ID), Thinking("[THINK]", "[/THINK]")),
+    "mistral": Family((MISTRAL, MISTRAL_ARRAY, MISTRAL_WITH_ID), ReasoningMarkers("[THINK]", "[/THINK]")),
     "hermes": Family((HERMES,)),
     "qwen3_coder": Family((QWEN3_CODER, QWEN3_CODER_UNWRAPPED, HERMES)),
     "deepseek_v3": Family(_also_unwrapped(DEEPSEEK_V3)),
@@ -213,12 +213,12 @@ FAMILIES: Mapping[str, Family] = {
     "minimax_m2": Family(_also_unwrapped(MINIMAX_M2)),
     "harmony": Family(
         (HARMONY,),
-        Thinking("<|channel|>analysis<|message|>", "<|end|>"),
+        ReasoningMarkers("<|channel|>analysis<|message|>", "<|end|>"),
         channels=True,
         tokens=("<|start|>", "<|end|>", "<|call|>", "<|return|>"),
     ),
     "gemma4": Family(
-        (GEMMA4,), Thinking("<|channel>thought", "<channel|>", anywhere=True), tokens=("<|channel>",)
+        (GEMMA4,), ReasoningMarkers("<|channel>thought", "<channel|>", anywhere=True), tokens=("<|channel>",)
     ),
 }
 

@@ -54,12 +54,12 @@ def output_grammar(
 
 
 def _reasoning(syntax: Syntax, prompt_tail: str) -> Element | str:
-    thinking = syntax.thinking
-    if thinking and syntax.opened_reasoning(prompt_tail):
-        return sequence(tag("", any_text(), thinking.close), regex(_GAP))
-    if not thinking or not syntax.expects_reasoning or prompt_tail.rstrip().endswith(thinking.close):
+    markers = syntax.reasoning
+    if markers and syntax.opened_reasoning(prompt_tail):
+        return sequence(tag("", any_text(), markers.close), regex(_GAP))
+    if not markers or not syntax.expects_reasoning or prompt_tail.rstrip().endswith(markers.close):
         return ""
-    return optional(regex(_GAP), tag(thinking.open, any_text(), thinking.close), regex(_GAP))
+    return optional(regex(_GAP), tag(markers.open, any_text(), markers.close), regex(_GAP))
 
 
 def _reply(syntax: Syntax, groups: Groups, required: bool, parallel: bool, answer: Element | None) -> Element:
@@ -85,8 +85,8 @@ def _reply(syntax: Syntax, groups: Groups, required: bool, parallel: bool, answe
     others = list(dict.fromkeys(marker for marker in others if marker != form.trigger))
     if is_marker(form.trigger):
         return triggered(form.trigger, [run] if form.closing else calls, others, most_one=not parallel)
-    if syntax.thinking:
-        others.append(syntax.thinking.close)
+    if syntax.reasoning:
+        others.append(syntax.reasoning.close)
     return either(only_calls, sequence(_unlike_a_call(form, groups), any_text(others)))
 
 

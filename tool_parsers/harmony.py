@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tool_parsers.calls import NAME, CallReader
 from tool_parsers.formats import HARMONY
-from tool_parsers.output import Output
+from tool_parsers.output import ParsedOutput
 from tool_parsers.reader import Reader, Waits
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -29,7 +29,7 @@ def open_channel(prompt_tail: str) -> str | None:
 
 
 class HarmonyReader:
-    def __init__(self, reader: Reader, output: Output, calls: CallReader, reasons: bool) -> None:
+    def __init__(self, reader: Reader, output: ParsedOutput, calls: CallReader, reasons: bool) -> None:
         self._reader = reader
         self._output = output
         self._calls = calls
@@ -37,7 +37,8 @@ class HarmonyReader:
 
     def read(self, prompt_tail: str) -> Waits[None]:
         reader, text = self._reader, self._output.text
-        if channel := open_channel(prompt_tail):
+        channel = open_channel(prompt_tail)
+        if channel:
             yield from self._message(_Header(channel), 0)
         while (yield from reader.peek()):
             start = reader.offset
@@ -50,10 +51,16 @@ class HarmonyReader:
                 if header:
                     text.marker()
                 elif not reader.cut_here:
-                    if framing := _FRAMING.match(written):
-                        text.marker()
-                    text.write(written[framing.end() if framing else 0 :])
+                    self._write_broken_header(written)
             yield from self._message(header or _Header(), start)
+
+    def _write_broken_header(self, written: str) -> None:
+        """A header that never reached its message is text, apart from the markers that it began with."""
+        framing = _FRAMING.match(written)
+        if framing:
+            self._output.text.marker()
+            written = written[framing.end() :]
+        self._output.text.write(written)
 
     def _header(self) -> Waits[_Header | None]:
         reader = self._reader
@@ -61,11 +68,12 @@ class HarmonyReader:
         part = ""
         for _ in range(_MAX_HEADER_PARTS):
             yield from reader.space()
-            if (yield from reader.take("<|message|>")) or (
-                header.recipient and (yield from reader.sees("{"))
-            ):
+            if (yield from reader.take("<|message|>")):
                 return header
-            previous, part = part, (yield from reader.take(*_HEADER_MARKERS, "to="))
+            if header.recipient and (yield from reader.sees("{")):
+                return header  # The model left out the marker before the arguments.
+            previous = part
+            part = yield from reader.take(*_HEADER_MARKERS, "to=")
             if part == "to=":
                 prefix = yield from reader.take("functions.")
                 header.recipient = prefix + (yield from self._calls.name())
@@ -81,20 +89,29 @@ class HarmonyReader:
     def _message(self, header: _Header, start: int) -> Waits[None]:
         reader, output, tools = self._reader, self._output, self._calls.tools
         name = header.recipient.removeprefix("functions.")
-        prose = output.reasoning if header.channel == "analysis" and self._reasons else output.text
-        if tools and name and (name in tools or name != header.recipient):
-            prose = output.text
-            yield from reader.space()
-            if (yield from reader.sees("{")):
-                output.start_call(name)
-                yield from self._calls.literal_arguments(HARMONY)
-            elif (closed := (yield from reader.sees(*_ENDS))) or not (yield from reader.peek()):
-                output.start_call(name)
-                output.arguments("{}")
-                output.end_call(bool(closed) or not reader.cut_short)
+        is_function = name in tools or header.recipient.startswith("functions.")
+        prose = output.text
+        if tools and name and is_function:
+            yield from self._call(name)
+        elif header.channel == "analysis" and self._reasons:
+            prose = output.reasoning
         if (yield from reader.until(_ENDS + _STARTS, prose.write)):
             if (yield from reader.take(*_ENDS)):
                 output.text.marker()
             output.reasoning.marker()
         if prose is output.reasoning:
             output.reasoning_spans.append((start, reader.offset))
+
+    def _call(self, name: str) -> Waits[None]:
+        """Read a message's body as a call, if it is an object or empty."""
+        reader, output = self._reader, self._output
+        yield from reader.space()
+        if (yield from reader.sees("{")):
+            output.start_call(name)
+            yield from self._calls.literal_arguments(HARMONY)
+            return
+        closed = yield from reader.sees(*_ENDS)
+        if closed or not (yield from reader.peek()):
+            output.start_call(name)
+            output.arguments("{}")
+            output.end_call(bool(closed) or not reader.cut_short)

@@ -47,7 +47,9 @@ def whole_value(text: str) -> str | None:
     parts: list[str] = []
     literal = Literal(reader, parts.append)
     next(literal.read(), None)  # never waits, since the text has ended
-    return "".join(parts) if literal.whole and not literal.guessed and reader.offset == len(text) else None
+    if not literal.whole or literal.guessed or reader.offset < len(text):
+        return None
+    return "".join(parts)
 
 
 class Literal:
@@ -70,13 +72,18 @@ class Literal:
         self._enders = enders
         self._raw_quote = raw_quote
         self._python = python
-        self._keys = tuple(key + ("=" if python else ":") for key in keys)
-        self._quotes = ('"""', "'''", '"', "'") if python else ('"', "'", *filter(None, [raw_quote]))
+        assignment = "=" if python else ":"
+        self._keys = tuple(key + assignment for key in keys)
+        self._quotes: tuple[str, ...] = ('"', "'")
+        if python:
+            self._quotes = ('"""', "'''", *self._quotes)
+        elif raw_quote:
+            self._quotes += (raw_quote,)
         self._open: list[tuple[str, str]] = []  # each bracket's closer, as it is read and as it is written
         self._pending = ""  # a comma and a key, which are written only once their value begins
         self._first = True  # the innermost bracket has no member yet
         self.whole = True  # False when something had to be closed for the model
-        self.guessed = False
+        self.guessed = False  # True when a quote or a bare word could have meant something else
 
     @property
     def leftover(self) -> str:
@@ -114,13 +121,16 @@ class Literal:
         after = yield from reader.space()
         char = yield from reader.peek()
         if char in ("}", "]", ")") and any(char == outer for outer, _ in self._open):
-            self.whole &= bool((yield from reader.take(closer)))
+            if not (yield from reader.take(closer)):
+                self.whole = False  # The model closed an outer bracket first.
             self._open.pop()
             self._emit(before + after + written)
             return True
-        if not (self._first or comma or (written == "}" and char == '"')):
+        comma_was_forgotten = written == "}" and char == '"'
+        if not (self._first or comma or comma_was_forgotten):
             return False
-        self._pending = before + ("" if self._first else ",") + after
+        separator = "" if self._first else ","
+        self._pending = before + separator + after
         if written == "}" and not (yield from self._key(keyword=closer == ")")):
             return False
         return (yield from self._value())
@@ -143,7 +153,10 @@ class Literal:
         self._pending += key + (yield from reader.space())
         if not (yield from reader.take(":", "=")):
             return False
-        self._pending += ":" + ((yield from reader.space()) or " " * keyword)
+        space = yield from reader.space()
+        if keyword and not space:
+            space = " "
+        self._pending += ":" + space
         return True
 
     def _value(self) -> Waits[bool]:
@@ -163,7 +176,8 @@ class Literal:
         if value is None and (not word or len(word) == MAX_WORD or reader.cut_here):
             self._pending += word
             return False
-        self.guessed |= value is None
+        if value is None:
+            self.guessed = True
         self._emit(value or quoted(word))
         return True
 
@@ -171,12 +185,14 @@ class Literal:
         """A quote ends the string only where the value can end; the model forgot to escape any other."""
         reader = self._reader
         self._emit('"')
-        followers = (",", "}", "]", *(")" for closer, _ in self._open[-1:] if closer == ")"), *self._enders)
+        followers = [",", "}", "]", *self._enders]
+        if self._open and self._open[-1][0] == ")":
+            followers.append(")")
         while (yield from self._characters(quote, self._write, raw)):
             space = yield from reader.space()
             char = yield from reader.peek()
             if not char or (space and char == '"') or (yield from reader.sees(*followers)):
-                self._write('"' + space * bool(self._open))
+                self._write('"' + space if self._open else '"')
                 return True
             self.guessed = True
             self._write(quoted(quote + space)[1:-1])

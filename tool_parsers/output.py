@@ -3,60 +3,86 @@
 from itertools import groupby
 
 from tool_parsers.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from tool_parsers.reader import Reader
 
 
 class Prose:
     """The answer or the reasoning. Whitespace at its end is held until it is known not to frame a marker."""
 
-    __slots__ = ("_after_marker", "_events", "_held", "_kind", "started")
+    __slots__ = ("_after_marker", "_events", "_held", "_kind", "_reader", "started")
 
-    def __init__(self, kind: type[Text] | type[Reasoning], events: list[Event]) -> None:
+    def __init__(self, kind: type[Text] | type[Reasoning], events: list[Event], reader: Reader) -> None:
         self._kind = kind
         self._events = events
+        self._reader = reader
         self._held: list[str] = []
         self._after_marker = False
         self.started = False
 
     def write(self, text: str) -> None:
+        """Add the text that the reader has just read."""
         body = text.rstrip()
-        space = text[len(body) :]
-        if body:
-            if self._held or self._after_marker:
-                body = self._resume(body)
-            self.started = True
-            self._events.append(self._kind(body))
-        if space:
-            self._held.append(space)
+        if not body:
+            if text:
+                self._held.append(text)
+            return
+        start = self._reader.offset - len(text)
+        end = start + len(body)
+        if self._held or self._after_marker:
+            self._resume(body, end)
+        else:
+            self._events.append(self._kind(body, start, end))
+        self.started = True
+        if len(body) < len(text):
+            self._held.append(text[len(body) :])
 
     def marker(self) -> None:
+        """Note that a marker came here, so that the whitespace on both sides of it is dropped."""
         self._held.clear()
         self._after_marker = True
 
     def flush(self) -> None:
-        if self._held and not self._after_marker:
-            self._events.append(self._kind("".join(self._held)))
+        """At the end of the output, send the whitespace that no marker followed."""
+        space = "".join(self._held)
         self._held.clear()
+        if space and not self._after_marker:
+            end = self._reader.offset
+            self._events.append(self._kind(space, end - len(space), end))
 
-    def _resume(self, body: str) -> str:
+    def _resume(self, body: str, end: int) -> None:
+        """Send the first text after held whitespace or after a marker."""
         text = "".join(self._held) + body
         self._held.clear()
-        if not self._after_marker:
-            return text
-        self._after_marker = False
-        words = text.lstrip()
-        _, newline, indent = text[: len(text) - len(words)].rpartition("\n")
-        return ("\n" if self.started else "") + (indent if newline else "") + words
+        joint = ""
+        if self._after_marker:
+            self._after_marker = False
+            text = _without_framing_space(text)
+            if self.started:
+                joint = "\n"
+        self._events.append(self._kind(joint + text, end - len(text), end))
 
 
-class Output:
+def _without_framing_space(text: str) -> str:
+    """Drop leading whitespace, but keep the indentation of a line that starts after a newline."""
+    words = text.lstrip()
+    space = text[: len(text) - len(words)]
+    _, newline, indentation = space.rpartition("\n")
+    if newline:
+        return indentation + words
+    return words
+
+
+class ParsedOutput:
+    """The events that have not been taken yet, and what is known of the output as a whole."""
+
     __slots__ = ("calls", "calls_complete", "events", "reasoning", "reasoning_spans", "text")
 
-    def __init__(self) -> None:
+    def __init__(self, reader: Reader) -> None:
         self.events: list[Event] = []
-        self.text = Prose(Text, self.events)
-        self.reasoning = Prose(Reasoning, self.events)
+        self.text = Prose(Text, self.events, reader)
+        self.reasoning = Prose(Reasoning, self.events, reader)
         self.reasoning_spans: list[tuple[int, int]] = []
-        self.calls = 0  # that have ended, so also the index of the open one
+        self.calls = 0  # how many have ended, which is also the index of the open one
         self.calls_complete = True
 
     def start_call(self, name: str, call_id: str | None = None) -> None:
@@ -70,7 +96,8 @@ class Output:
     def end_call(self, complete: bool) -> None:
         self.events.append(CallEnd(self.calls))
         self.calls += 1
-        self.calls_complete &= complete
+        if not complete:
+            self.calls_complete = False
 
     def adopt(self, events: list[Event]) -> None:
         """Add the whole calls that another parser found."""
@@ -83,9 +110,14 @@ class Output:
                 self.end_call(True)
 
     def take(self) -> list[Event]:
-        events = merged(self.events) if len(self.events) > 1 else self.events.copy()
-        self.events.clear()
-        return events
+        events = self.events
+        if len(events) == 1:
+            return [events.pop()]
+        if not events:
+            return []
+        taken = merged(events)
+        events.clear()
+        return taken
 
 
 def merged(events: list[Event]) -> list[Event]:
@@ -93,10 +125,14 @@ def merged(events: list[Event]) -> list[Event]:
     result: list[Event] = []
     for _, group in groupby(events, type):
         run = list(group)
-        first = run[0]
-        text = "".join([event.text for event in run if not isinstance(event, CallStart | CallEnd)])
-        if isinstance(first, CallStart | CallEnd):
+        pieces = [event for event in run if isinstance(event, Text | Reasoning | Arguments)]
+        if len(pieces) < 2:
             result += run
-        else:
-            result.append(Arguments(first.index, text) if isinstance(first, Arguments) else type(first)(text))
+            continue
+        text = "".join([piece.text for piece in pieces])
+        first, last = pieces[0], pieces[-1]
+        if isinstance(first, Arguments):
+            result.append(Arguments(first.index, text))
+        elif not isinstance(last, Arguments):
+            result.append(type(first)(text, first.start, last.end))
     return result

@@ -11,8 +11,8 @@ from typing import Any
 from tool_parsers import schemas
 from tool_parsers.formats import Format, Pairs, Slot, literals
 from tool_parsers.literals import Literal, scalar, whole_value
-from tool_parsers.output import Output
-from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits, unusual
+from tool_parsers.output import ParsedOutput
+from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits, irregular
 
 _ANY = frozenset(schemas.TYPES)
 _KEY = re.compile(r'[^<>"\n]*')
@@ -73,14 +73,14 @@ class _Value:
 class PairsReader:
     """Reads the arguments of one call, up to the call's tail."""
 
-    def __init__(self, reader: Reader, output: Output, form: Format, pairs: Pairs, schema: Any) -> None:
+    def __init__(self, reader: Reader, output: ParsedOutput, form: Format, pairs: Pairs, schema: Any) -> None:
         self._reader = reader
         self._output = output
         self._form = form
         self._pairs = pairs
         self._schema = schema
         self._listed = schemas.properties(schema, schema)
-        self._odd_keys = unusual(self._listed, _KEY)
+        self._irregular_keys = irregular(self._listed, _KEY)
         self._given: set[str] = set()
         self._opener = literals(pairs.head)[0]
         self._tail = literals(form.tail)
@@ -130,7 +130,9 @@ class PairsReader:
                 slots[piece] = (yield from reader.take(*_FLAGS)).lower()
                 reader.drop_cut(*_FLAGS)
             elif isinstance(piece, Slot):
-                slots[piece] = (yield from reader.take(*self._odd_keys)) + (yield from reader.span(_KEY))
+                slots[piece] = (yield from reader.take(*self._irregular_keys)) + (
+                    yield from reader.span(_KEY)
+                )
             elif piece.strip():
                 yield from reader.space()
                 if not (yield from reader.take(piece)):

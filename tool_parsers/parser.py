@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tool_parsers.calls import CallReader
 from tool_parsers.events import Event, Text
-from tool_parsers.formats import Format, Thinking, is_marker
+from tool_parsers.formats import Format, ReasoningMarkers, is_marker
 from tool_parsers.harmony import HarmonyReader
-from tool_parsers.output import Output
+from tool_parsers.output import ParsedOutput
 from tool_parsers.reader import Reader, Waits
 from tool_parsers.syntax import Syntax
 from tool_parsers.tools import Tool
@@ -28,7 +28,7 @@ class OutputParser:
 
     def __init__(self, syntax: Syntax, tools: Sequence[Tool], prompt_tail: str) -> None:
         self._reader = reader = Reader()
-        self._output = output = Output()
+        self._output = output = ParsedOutput(reader)
         calls = CallReader(reader, output, tools)
         if syntax.family.channels:
             self._steps = HarmonyReader(reader, output, calls, syntax.reasons).read(prompt_tail)
@@ -49,7 +49,7 @@ class OutputParser:
         reader = self._reader
         fast = reader.fast
         if fast is not None and text and fast[0](text) is None:
-            reader.fed += len(text)
+            reader.offset += len(text)
             fast[1](text)
         else:
             reader.add(_SURROGATE.sub("\ufffd", text))
@@ -69,7 +69,7 @@ class OutputParser:
 class _Draft:
     """Text in open reasoning that begins like a call. It is one only if the model stops right after it."""
 
-    def __init__(self, parser: OutputParser, output: Output, start: int) -> None:
+    def __init__(self, parser: OutputParser, output: ParsedOutput, start: int) -> None:
         self._parser = parser
         self._output = output
         self._text: list[str] = []
@@ -102,7 +102,7 @@ class _Draft:
 class _Turn:
     """Reads a turn in every format but harmony."""
 
-    def __init__(self, reader: Reader, output: Output, calls: CallReader, syntax: Syntax) -> None:
+    def __init__(self, reader: Reader, output: ParsedOutput, calls: CallReader, syntax: Syntax) -> None:
         self._reader = reader
         self._output = output
         self._calls = calls
@@ -114,15 +114,15 @@ class _Turn:
             closers += filter(is_marker, form.tail + form.closing)
         self._triggers = tuple(filter(is_marker, self._forms))
         self._stops = tuple(dict.fromkeys((*self._triggers, *closers)))
-        if syntax.thinking and syntax.thinking.anywhere:
-            self._stops += (syntax.thinking.open,)
+        if syntax.reasoning and syntax.reasoning.anywhere:
+            self._stops += (syntax.reasoning.open,)
 
     def read(self, prompt_tail: str) -> Waits[None]:
-        reader, text, thinking = self._reader, self._output.text, self._syntax.thinking
-        if thinking and self._syntax.opened_reasoning(prompt_tail):
-            yield from self._reasoning(thinking)
+        reader, text, markers = self._reader, self._output.text, self._syntax.reasoning
+        if markers and self._syntax.opened_reasoning(prompt_tail):
+            yield from self._reasoning(markers)
         # These count only until the answer has begun.
-        early = (*self._forms, *((thinking.open, thinking.close) if thinking else ()))
+        early = (*self._forms, *((markers.open, markers.close) if markers else ()))
         while True:
             marker = ""
             if early and not text.started:
@@ -133,23 +133,23 @@ class _Turn:
                 return
             if marker in self._forms:
                 yield from self._calls.read(self._forms[marker])
-            elif thinking and marker == thinking.open:
-                yield from self._reasoning(thinking)
-            elif marker in self._calls.owed or (thinking and marker == thinking.close):
+            elif markers and marker == markers.open:
+                yield from self._reasoning(markers)
+            elif marker in self._calls.owed or (markers and marker == markers.close):
                 self._calls.owed.discard(reader.advance(len(marker)))
                 text.marker()
             else:
                 text.write(reader.advance(len(marker)))
 
-    def _reasoning(self, thinking: Thinking) -> Waits[None]:
+    def _reasoning(self, markers: ReasoningMarkers) -> Waits[None]:
         reader, output = self._reader, self._output
         start = reader.offset
         output.text.marker()
         output.reasoning.marker()
         output.reasoning.write((yield from reader.space()))
-        if (yield from reader.take(thinking.open)):
+        if (yield from reader.take(markers.open)):
             output.reasoning.marker()
-        stops = (thinking.close, *self._triggers)
+        stops = (markers.close, *self._triggers)
         draft = None
         while True:
             marker = yield from reader.until(stops, draft.write if draft else output.reasoning.write)
@@ -157,16 +157,16 @@ class _Turn:
                 break
             if not (draft and draft.alive):
                 tools = list(self._calls.tools.values())
-                parser = OutputParser(replace(self._syntax, thinking=None), tools, "")
+                parser = OutputParser(replace(self._syntax, reasoning=None), tools, "")
                 draft = _Draft(parser, output, reader.offset)
             draft.write(reader.advance(len(marker)))
-        reader.advance(len(marker))
-        end = reader.offset
+        end = reader.offset + len(marker)
         if draft and not marker and not reader.cut_short and draft.commit():
             end = draft.start
         elif draft:
             draft.release()
         if marker:
+            reader.advance(len(marker))
             output.reasoning.marker()
         if end > start:
             output.reasoning_spans.append((start, end))

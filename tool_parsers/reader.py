@@ -22,25 +22,26 @@ MAX_GAP = 64  # whitespace that looking ahead sees past
 
 
 @lru_cache(maxsize=256)
-def _searches(markers: tuple[str, ...]) -> Search:
+def _marker_search(markers: tuple[str, ...]) -> Search:
     """Finds a character that may begin a marker, or a surrogate, which must not take the fast path."""
-    return re.compile(f"[{re.escape(''.join(marker[0] for marker in markers))}\ud800-\udfff]").search
+    first_characters = "".join(marker[0] for marker in markers)
+    return re.compile(f"[{re.escape(first_characters)}\ud800-\udfff]").search
 
 
-def unusual(words: Iterable[str], usual: re.Pattern[str]) -> tuple[str, ...]:
-    """The declared words that reading a `usual` run would cut short, longest first, to be matched as text."""
+def irregular(words: Iterable[str], usual: re.Pattern[str]) -> tuple[str, ...]:
+    """The names or keys that do not match the `usual` pattern, longest first. They are matched as text."""
     found = (word for word in words if len(word) <= MAX_WORD and not usual.fullmatch(word))
     return tuple(sorted(found, key=len, reverse=True))
 
 
 class Reader:
-    __slots__ = ("_at", "_buffer", "_tape", "cut_short", "ended", "fast", "fed")
+    __slots__ = ("_at", "_buffer", "_tape", "cut_short", "ended", "fast", "offset")
 
     def __init__(self) -> None:
         self._buffer = ""
         self._at = 0
         self._tape: list[str] | None = None
-        self.fed = 0
+        self.offset = 0  # how many characters have been read
         self.ended = False
         self.cut_short = False
         # While set, text in which the search finds nothing may go straight to the sink.
@@ -49,15 +50,10 @@ class Reader:
     def add(self, text: str) -> None:
         self._buffer = self._buffer[self._at :] + text
         self._at = 0
-        self.fed += len(text)
-
-    @property
-    def offset(self) -> int:
-        """How many characters have been read."""
-        return self.fed - len(self._buffer) + self._at
 
     @property
     def cut_here(self) -> bool:
+        """Whether the output was cut short, and all of it has been read."""
         return self.cut_short and self._at == len(self._buffer)
 
     def record(self) -> None:
@@ -65,13 +61,15 @@ class Reader:
         self._tape = []
 
     def recorded(self) -> str:
-        """Stop recording."""
-        tape, self._tape = self._tape, None
-        return "".join(tape or ())
+        """Stop recording, and return what was read meanwhile."""
+        text = "".join(self._tape or ())
+        self._tape = None
+        return text
 
     def advance(self, count: int) -> str:
         text = self._buffer[self._at : self._at + count]
         self._at += len(text)
+        self.offset += len(text)
         if self._tape is not None:
             self._tape.append(text)
         return text
@@ -85,16 +83,20 @@ class Reader:
     def sees(self, *options: str, skip: int = 0) -> Waits[str]:
         """The first of the options that comes next, or ""."""
         for option in options:
-            while not self._buffer.startswith(option, start := self._at + skip):
-                if self.ended or not option.startswith(self._buffer[start : start + len(option)]):
+            while True:
+                start = self._at + skip
+                coming = self._buffer[start : start + len(option)]
+                if coming == option:
+                    return option
+                if self.ended or not option.startswith(coming):
                     break
                 yield
-            else:
-                return option
         return ""
 
     def take(self, *options: str) -> Waits[str]:
-        return self.advance(len((yield from self.sees(*options))))
+        """Read the first of the options that comes next, or nothing."""
+        option = yield from self.sees(*options)
+        return self.advance(len(option))
 
     def span(self, run: re.Pattern[str], limit: int = MAX_WORD) -> Waits[str]:
         """Read a run of one class of characters."""
@@ -135,6 +137,7 @@ class Reader:
         """Discard half of an expected marker, where the output was cut in it."""
         cut = self.cut_short and any(self._ends_in(option, 0) for option in options)
         if cut:
+            self.offset += len(self._buffer) - self._at
             self._at = len(self._buffer)
         return cut
 
@@ -143,33 +146,39 @@ class Reader:
 
         `expected`: one of them has to come, so half of one where the output was cut is not text.
         """
-        search = _searches(markers)
+        search = _marker_search(markers)
         while True:
             found = search(self._buffer, self._at)
-            if length := (found.start() if found else len(self._buffer)) - self._at:
-                sink(self.advance(length))
+            plain_end = found.start() if found else len(self._buffer)
+            if plain_end > self._at:
+                sink(self.advance(plain_end - self._at))
             if found:
-                if marker := (yield from self.sees(*markers)):
+                marker = yield from self.sees(*markers)
+                if marker:
                     return marker
                 if not (expected and self.drop_cut(*markers)):
                     sink(self.advance(1))
             elif self.ended:
                 return ""
             else:
-                self.fast = (search, sink) if self._tape is None else None
+                if self._tape is None:
+                    self.fast = (search, sink)
                 yield
                 self.fast = None
 
     def _ends_in(self, piece: str, skip: int) -> bool:
+        """Whether all that is left of the output is the beginning of the piece."""
         start = self._at + skip
         return self.ended and piece.startswith(self._buffer[start : start + len(piece) + 1])
 
     def _length(self, run: re.Pattern[str], skip: int, limit: int) -> int:
+        """The length of the run in what has arrived so far."""
         start = self._at + skip
         found = run.match(self._buffer, start, start + limit)
         return found.end() - start if found else 0
 
     def _measure(self, run: re.Pattern[str], skip: int, limit: int) -> Waits[int]:
+        """The length of the run, once more text can no longer add to it."""
         while True:
             length = self._length(run, skip, limit)
             if self._at + skip + length < len(self._buffer) or self.ended or length == limit:

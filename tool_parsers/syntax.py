@@ -6,7 +6,7 @@ import string
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tool_parsers.formats import ALIASES, FAMILIES, HERMES, SIGNS, Family, Format, Slot, Thinking
+from tool_parsers.formats import ALIASES, FAMILIES, HERMES, SIGNS, Family, Format, ReasoningMarkers, Slot
 from tool_parsers.literals import whole_value
 from tool_parsers.tools import Tool
 from tool_parsers.writing import to_json, write_calls
@@ -19,31 +19,31 @@ class Syntax:
     name: str
     family: Family  # every form that is read
     form: Format  # the one that is asked for and enforced
-    thinking: Thinking | None
+    reasoning: ReasoningMarkers | None
     native: bool = True  # False when the template has no tool support, and hermes stands in
     # False when only the vocabulary hints at reasoning: it is split off, but a grammar leaves no room for it.
     expects_reasoning: bool = True
 
     def __str__(self) -> str:
         calls = f"{self.name} tool calls" + ("" if self.native else " (the template has none of its own)")
-        if self.thinking is None:
+        if self.reasoning is None:
             return f"{calls}, no reasoning"
-        return f"{calls}, reasoning between {self.thinking.open} and {self.thinking.close}"
+        return f"{calls}, reasoning between {self.reasoning.open} and {self.reasoning.close}"
 
     @property
     def reasons(self) -> bool:
-        return self.thinking is not None
+        return self.reasoning is not None
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Every marker of calls and of reasoning."""
         found = [marker for form in self.family.forms for marker in form.markers]
-        if self.thinking and not self.family.channels:
-            found += (self.thinking.open, self.thinking.close)
+        if self.reasoning and not self.family.channels:
+            found += (self.reasoning.open, self.reasoning.close)
         return tuple(dict.fromkeys((*found, *self.family.tokens)))
 
     def opened_reasoning(self, prompt_tail: str) -> bool:
-        return self.thinking is not None and prompt_tail.rstrip().endswith(self.thinking.open)
+        return self.reasoning is not None and prompt_tail.rstrip().endswith(self.reasoning.open)
 
     def call_id(self, name: str, number: int) -> str:
         """A fresh id that the family's template accepts. `number` counts calls over the conversation."""
@@ -89,14 +89,14 @@ def choose_syntax(
     chosen = _detect(template, vocabulary) if tool_format == "auto" else _named(tool_format, template)
     name, form = chosen or ("hermes", HERMES)
     family = FAMILIES[name]
-    candidates = (family.thinking, FAMILIES["hermes"].thinking)
+    candidates = (family.reasoning, FAMILIES["hermes"].reasoning)
     in_template = [one for one in candidates if one.open in template or one.close in template]
     in_vocabulary = [one for one in candidates if one.close in vocabulary]
     # Channels belong to the format, so they need no other sign.
-    built_in = [family.thinking] if family.channels or family.thinking.anywhere else []
+    built_in = [family.reasoning] if family.channels or family.reasoning.anywhere else []
     expected = built_in + in_template + ([*in_vocabulary, candidates[1]] if reasoning == "think" else [])
-    thinking = None if reasoning == "none" else next(iter(expected + in_vocabulary), None)
-    return Syntax(name, family, form, thinking, native=chosen is not None, expects_reasoning=bool(expected))
+    markers = None if reasoning == "none" else next(iter(expected + in_vocabulary), None)
+    return Syntax(name, family, form, markers, native=chosen is not None, expects_reasoning=bool(expected))
 
 
 def _shown(template: str) -> list[tuple[str, Format]]:

@@ -11,7 +11,6 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Literal
 
 from engine.protocol import FinishReason, Step, TokenLogprobs
@@ -69,8 +68,10 @@ class Choice:
         self._counted = False  # The token counts are final.
         self._characters = 0  # of the output so far
         self._held_space = 0  # A parser holds trailing whitespace until it knows that no marker follows.
+        self._held_from = 0  # where the text that the stop matcher holds starts in the output
         self._unsent_scores: list[ScoredToken] = []
-        self._ids = array("i")  # kept to count reasoning tokens
+        self._counts_reasoning = plan.parsed and plan.model.syntax.reasons
+        self._token_offsets = array("i")  # the characters of output before each token
 
     def read(self, step: Step) -> Update:
         if step.finish or self._reads_fully or not self.tokens:
@@ -78,10 +79,12 @@ class Choice:
         # The hot path: in the middle of the output, with nothing to do for each token.
         ids = step.token_ids
         self.tokens += len(ids)
-        text = self._detokenizer.feed(ids)
         if self._parser is None:
+            # Only logprobs need to know where plain text came from, and they never take this path.
+            text = self._detokenizer.feed(ids)
             return Update(self.index, [Text(text)] if text else [])
-        self._ids.extend(ids)
+        text = self._decode(ids)
+        self._characters += len(text)
         events = self._parser.feed(text)
         for event in events:
             if type(event) is CallStart:
@@ -126,7 +129,7 @@ class Choice:
             if ends_with_eos:
                 self.tokens += 1
                 if scores:
-                    eos = ScoredToken(ids[-1], scores[-1], self._characters)
+                    eos = ScoredToken(ids[-1], scores[-1], self._characters, self._characters)
             self._finish(update, step.finish, eos)
         return update
 
@@ -135,10 +138,10 @@ class Choice:
             self._add_ids(ids, update.events)
             return
         for position, token in enumerate(ids):
-            if scores:
-                self._unsent_scores.append(ScoredToken(token, scores[position], self._characters))
+            offset = self._characters
             self._add_ids([token], update.events)
             if scores:
+                self._unsent_scores.append(ScoredToken(token, scores[position], offset, self._characters))
                 self._send_scores(update, self._characters - self._held_characters())
             if self._stopped:
                 return
@@ -151,16 +154,27 @@ class Choice:
 
     def _add_ids(self, ids: list[int], events: list[Event]) -> None:
         self.tokens += len(ids)
-        if self._parser:
-            self._ids.extend(ids)
-        self._add_text(self._detokenizer.feed(ids), events)
+        self._add_text(self._decode(ids), events)
+
+    def _decode(self, ids: list[int]) -> str:
+        """The text of the next tokens. Notes where each starts, to count those of the reasoning later."""
+        if not self._counts_reasoning:
+            return self._detokenizer.feed(ids)
+        if len(ids) == 1:
+            self._token_offsets.append(self._characters)
+            return self._detokenizer.feed(ids)
+        text = ""
+        for token in ids:
+            self._token_offsets.append(self._characters + len(text))
+            text += self._detokenizer.feed([token])
+        return text
 
     def _add_text(self, text: str, events: list[Event]) -> None:
         if not text:
             return
         self._characters += len(text)
         if self._parser is None:
-            self._add_events([Text(text)], events)
+            self._add_events([Text(text, self._characters - len(text), self._characters)], events)
             return
         if text.isspace():
             self._held_space += len(text)
@@ -181,15 +195,23 @@ class Choice:
                     return
                 self._name_call(event)
             if stops and isinstance(event, Text) and self._may_stop():
+                event.start -= len(stops.held)
                 event.text = stops.feed(event.text)
+                event.end -= len(stops.held)
+                self._held_from = event.end
                 self._stopped = stops.matched is not None
                 if not event.text:
                     continue
             elif stops and stops.held:
-                events.append(Text(stops.flush()))
+                events.append(self._release(stops))
             _append(events, event)
             if self._one_call and isinstance(event, CallEnd) and self._calls_are_whole():
                 self._stopped = True
+
+    def _release(self, stops: StopMatcher) -> Text:
+        """The text that was held back, and did not become a stop string."""
+        text = stops.flush()
+        return Text(text, self._held_from, self._held_from + len(text))
 
     def _may_stop(self) -> bool:
         """Stop strings do not count within `min_tokens`, where the engine gives tokens to count."""
@@ -223,7 +245,7 @@ class Choice:
         stop_string = self._stops.matched if self._stops else None
         if stop_string is None:
             if self._stops and self._stops.held:
-                update.events.append(Text(self._stops.flush()))
+                update.events.append(self._release(self._stops))
             if self._unsent_scores:
                 self._send_scores(update, self._characters + 1)
 
@@ -236,30 +258,17 @@ class Choice:
 
     def _count_tokens(self) -> None:
         self._counted = True
+        spans = self._parser.reasoning_spans if self._parser else []
         if self._text_count:
-            self._ids = array("i", self._text_count.ids())
-            self.tokens = min(len(self._ids), self._sampling.max_tokens)
-        if self._parser and self._parser.reasoning_spans:
-            self.reasoning_tokens = min(self._tokens_within(self._parser.reasoning_spans), self.tokens)
-
-    def _tokens_within(self, spans: Sequence[Sequence[int]]) -> int:
-        """How many tokens have their first byte in these spans of the output, which count characters."""
-        tokenizer = self._plan.model.tokenizer
-        hidden = self._plan.hidden_ids
-        ids = self._ids.tolist()
-        sizes = (0 if token in hidden else len(tokenizer.token_bytes(token)) for token in ids[:-1])
-        first_bytes = list(accumulate(sizes, initial=0))
-        text = tokenizer.detokenizer((), hidden).feed(ids)
-
-        tokens = 0
-        end_byte = 0
-        previous_end = 0
+            ids = self._text_count.ids()
+            self.tokens = min(len(ids), self._sampling.max_tokens)
+            if spans:
+                # The engine gave no tokens, so those of its whole text stand in for them.
+                self._characters = 0
+                self._decode(ids[: self.tokens])
+        offsets = self._token_offsets
         for start, end in spans:
-            start_byte = end_byte + len(text[previous_end:start].encode())
-            end_byte = start_byte + len(text[start:end].encode())
-            previous_end = end
-            tokens += bisect_left(first_bytes, end_byte) - bisect_left(first_bytes, start_byte)
-        return tokens
+            self.reasoning_tokens += bisect_left(offsets, end) - bisect_left(offsets, start)
 
 
 def _append(events: list[Event], event: Event) -> None:
@@ -268,5 +277,7 @@ def _append(events: list[Event], event: Event) -> None:
         last = events[-1]
         if isinstance(last, type(event)):
             last.text += event.text
+            if not isinstance(last, Arguments) and not isinstance(event, Arguments):
+                last.end = event.end
             return
     events.append(event)

@@ -17,6 +17,7 @@ class ScoredToken:
     id: int
     logprobs: TokenLogprobs
     offset: int  # characters of output before it
+    end: int  # characters of output with it; the same as `offset` if it completes none
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class GeneratedCall:
     id: str
     name: str
     arguments: str
@@ -65,7 +66,8 @@ class Answer:
     """One whole choice."""
 
     finish: Finish
-    parts: list[Text | Reasoning | Call] = field(default_factory=list)  # in order, with neighbours joined
+    # In order, with neighbours joined.
+    parts: list[Text | Reasoning | GeneratedCall] = field(default_factory=list)
     logprobs: list[ScoredToken] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] | None = None
 
@@ -78,8 +80,8 @@ class Answer:
         return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
 
     @property
-    def calls(self) -> list[Call]:
-        return [part for part in self.parts if isinstance(part, Call)]
+    def calls(self) -> list[GeneratedCall]:
+        return [part for part in self.parts if isinstance(part, GeneratedCall)]
 
 
 def answer_of(updates: Sequence[Update]) -> Answer:
@@ -95,7 +97,7 @@ def answer_of(updates: Sequence[Update]) -> Answer:
     return Answer(finish, _join(events), logprobs, updates[0].prompt_logprobs)
 
 
-def _join(events: Iterable[Event]) -> list[Text | Reasoning | Call]:
+def _join(events: Iterable[Event]) -> list[Text | Reasoning | GeneratedCall]:
     """One part for each call, and for each run of text or of reasoning."""
     runs: list[tuple[Text | Reasoning | CallStart, list[str]]] = []  # each first event, and the run's texts
     for event in events:
@@ -108,10 +110,10 @@ def _join(events: Iterable[Event]) -> list[Text | Reasoning | Call]:
         else:
             runs.append((event, [event.text]))
 
-    parts: list[Text | Reasoning | Call] = []
+    parts: list[Text | Reasoning | GeneratedCall] = []
     for first, texts in runs:
         if isinstance(first, CallStart):
-            parts.append(Call(first.id or "", first.name, "".join(texts)))
+            parts.append(GeneratedCall(first.id or "", first.name, "".join(texts)))
         else:
             parts.append(type(first)("".join(texts)))
     return parts

@@ -73,13 +73,13 @@ def _prompt_tail(job: Job, model: GeneratingModel, prompt: TokenizedPrompt) -> s
     if not isinstance(job.input, Conversation):
         return ""
     last = job.input.messages[-1]
-    thinking = model.syntax.thinking
+    markers = model.syntax.reasoning
     is_prefill = job.input.continue_final_message and last.role == "assistant"
-    if is_prefill and thinking:
+    if is_prefill and markers:
         # The prefill may have opened its reasoning further back than the tail reaches.
-        still_open = last.content.rfind(thinking.open) > last.content.rfind(thinking.close)
+        still_open = last.content.rfind(markers.open) > last.content.rfind(markers.close)
         if still_open:
-            return thinking.open
+            return markers.open
     return (prompt.text or "")[-PROMPT_TAIL:]
 
 

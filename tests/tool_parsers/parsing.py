@@ -37,6 +37,7 @@ class Parsed:
     content: str = ""
     reasoning: str = ""
     calls: list = field(default_factory=list)
+    sources: list = field(default_factory=list)  # where each run of text or of reasoning came from
 
 
 def case_setup(case):
@@ -79,6 +80,8 @@ def parse(syntax, tools, prompt_tail, pieces, cut_short=False):
             parsed.calls.append((event.name, value))
     offsets = [0, *(offset for span in parsed.spans for offset in span), sum(map(len, pieces))]
     assert offsets == sorted(offsets)
+    parsed.sources = [(one.start, one.end) for one in parsed.events if isinstance(one, Text | Reasoning)]
+    assert all(0 <= start < end <= offsets[-1] for start, end in parsed.sources)
     return parsed
 
 

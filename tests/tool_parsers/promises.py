@@ -43,7 +43,7 @@ def fragments(syntax):
 
 
 def check_any_output(syntax, text, opened, cut_short, rng):
-    tail = syntax.thinking.open if opened else ""
+    tail = syntax.reasoning.open if opened else ""
     parsed = parse_every_way(syntax, TOOLS, tail, text, rng, cut_short)
     if not (opened or parsed.calls or any(marker in text for marker in (*syntax.markers, "to="))):
         assert parsed.content == re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -77,7 +77,7 @@ def answered(syntax, text):
 
 def thought(syntax):
     again = "<|start|>assistant" if syntax.family.channels else ""
-    return f"{syntax.thinking.open}Hm, <tool_call> or {{not}}?{syntax.thinking.close}{again}"
+    return f"{syntax.reasoning.open}Hm, <tool_call> or {{not}}?{syntax.reasoning.close}{again}"
 
 
 @each_form
@@ -141,8 +141,8 @@ def test_reasoning_comes_before_a_call_or_the_answer(label):
     assert not accepts(thought(syntax) + answered(syntax, "maybe"))
     assert not accepts("\n" + yes)
 
-    opened = acceptor(syntax, [], tail=syntax.thinking.open, answer=ANSWER)
-    assert opened(thought(syntax).removeprefix(syntax.thinking.open) + yes)
+    opened = acceptor(syntax, [], tail=syntax.reasoning.open, answer=ANSWER)
+    assert opened(thought(syntax).removeprefix(syntax.reasoning.open) + yes)
     assert not opened(yes)
 
     free = acceptor(syntax)

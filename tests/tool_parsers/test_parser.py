@@ -151,6 +151,20 @@ def test_text_around_calls_is_joined_by_one_newline():
     assert run("hermes", f"Before.\n\n{CALL}\n{CALL}\n\nAfter.").content == "Before.\nAfter."
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "sources"),
+    [
+        ("hermes", f"<think>\ng\n</think>\n\nname é\n{CALL}call ", ["g", "name é", "call "]),
+        ("hermes", f"<think>{CALL}</think> <tool_call> no", [CALL, "<tool_call> no"]),
+        ("harmony", "<|channel|>analysis<|message|>a<|end|><|channel|>final<|message|>final", ["a", "final"]),
+    ],
+)
+def test_text_and_reasoning_say_where_they_came_from(name, text, sources):
+    parsed = run(name, text)
+    assert [text[start:end] for start, end in parsed.sources] == sources
+    assert parsed.sources[-1][1] == len(text)
+
+
 def test_ids_that_the_model_wrote_are_kept():
     kimi = "<|tool_call_begin|>functions.g:7<|tool_call_argument_begin|>{}<|tool_call_end|>"
     assert run("kimi_k2", kimi).events[0] == CallStart(0, "g", "functions.g:7")

@@ -93,7 +93,7 @@ def test_detection(name):
 )
 def test_reasoning_is_detected(name, opener):
     syntax = choose_syntax(template_text(name), ())
-    assert (syntax.thinking and syntax.thinking.open) == opener
+    assert (syntax.reasoning and syntax.reasoning.open) == opener
 
 
 @pytest.mark.parametrize(("model", "native"), [(SMOL, False), (GRANITE, True)])

@@ -17,11 +17,11 @@ from openai_frontend.errors import ApiError
 from openai_frontend.generation.events import (
     Answer,
     Arguments,
-    Call,
     CallEnd,
     CallStart,
     Event,
     Finish,
+    GeneratedCall,
     Reasoning,
     Text,
     Update,
@@ -54,8 +54,8 @@ def _envelope(generation: Generation) -> dict[str, Any]:
     return {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
 
 
-def _block(part: Text | Reasoning | Call, omit_thinking: bool) -> dict[str, Any]:
-    if isinstance(part, Call):
+def _block(part: Text | Reasoning | GeneratedCall, omit_thinking: bool) -> dict[str, Any]:
+    if isinstance(part, GeneratedCall):
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": _input(part.arguments)}
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 from orjson import dumps
 
 from openai_frontend.api.common.event_stream import frame
+from openai_frontend.api.common.output import logprob_entry
 from openai_frontend.api.responses.drafts import CALL_DRAFTS, Draft, Events, MessageDraft, ReasoningDraft
 from openai_frontend.api.responses.inbound import Turn
 from openai_frontend.api.responses.items import Item
-from openai_frontend.api.responses.logprobs import TokenTrail
 from openai_frontend.generation.events import (
     Arguments,
     CallEnd,
     CallStart,
     Event,
     Reasoning,
+    ScoredToken,
     Text,
     Update,
 )
@@ -31,9 +33,9 @@ class ItemWriter:
         self.status = "in_progress"
         self._turn = turn
         self._streamed = bool(turn.body.stream)
-        self._trail: TokenTrail | None = None
-        if generation.sampling.logprobs is not None:
-            self._trail = TokenTrail(generation._plan)
+        self._tokenizer = generation.tokenizer
+        self._scored = generation.sampling.logprobs is not None
+        self._tokens: deque[ScoredToken] = deque()  # whose text has not been written yet
         self._sequence = -1  # the number of the last event
         self._draft: Draft | None = None  # the open item
         self._continued_by: type | None = None  # the kind of event that adds to the open item
@@ -43,8 +45,8 @@ class ItemWriter:
 
     def write(self, update: Update) -> bytes:
         frames = b""
-        if self._trail:
-            self._trail.extend(update.logprobs)
+        if self._scored:
+            self._tokens.extend(update.logprobs)
         for event in update.events:
             if type(event) is self._plain:
                 text = event.text  # type: ignore[union-attr]
@@ -90,14 +92,21 @@ class ItemWriter:
         draft = self._draft
         assert draft is not None
         logprobs = []
-        if self._trail and isinstance(event, Text):
-            logprobs = self._trail.take(event.text)
-        elif self._trail:
-            self._trail.skip(event.text)
+        if isinstance(event, Text):
+            logprobs = self._logprobs_of(event)
         text = event.text
         if draft.reader:
             text = draft.reader.feed(text)
         return frames + self._delta(draft, text, logprobs)
+
+    def _logprobs_of(self, text: Text) -> list[dict[str, Any]]:
+        """A message lists its own tokens, not those of reasoning or calls. Each goes with its first piece."""
+        entries = []
+        while self._tokens and self._tokens[0].offset < text.end:
+            token = self._tokens.popleft()
+            if token.offset >= text.start or token.end > text.start:
+                entries.append(logprob_entry(token, self._tokenizer))
+        return entries
 
     def _delta(self, draft: Draft, text: str, logprobs: list[dict[str, Any]]) -> bytes:
         draft.pieces.append(text)
@@ -120,7 +129,7 @@ class ItemWriter:
             name = f"response.{draft.delta_event}"
             fixed = frame({"type": name, **self._place(draft), **draft.delta_fields}, name)
             self._template = fixed.removesuffix(b"}\n\n") + b',"delta":%b,"sequence_number":%d}\n\n'
-            if self._trail is None and draft.reader is None:
+            if not self._scored and draft.reader is None:
                 self._plain = continued_by
         added = {"output_index": len(self.items), "item": draft.item("in_progress")}
         frames += self.event("response.output_item.added", added)

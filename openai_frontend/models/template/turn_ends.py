@@ -35,8 +35,8 @@ def turn_end_ids(template: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
     # Some formats write a turn as several messages. A token that closes the reasoning must not end the turn,
     # even if it also closes a past answer, as harmony's <|end|> does.
     separators = set(probe.controls_between([_REASONED_REPLY], "zqthought", "zqreply"))
-    if syntax.thinking is not None:
-        separators.add(syntax.thinking.close)
+    if syntax.reasoning is not None:
+        separators.add(syntax.reasoning.close)
 
     # Each case is an assistant message, the message after it, and the tools on offer.
     cases: list[tuple[Message, Message, list[Tool]]] = [(_REPLY, _FOLLOW_UP, [])]

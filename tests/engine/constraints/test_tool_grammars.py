@@ -72,7 +72,7 @@ class Case:
             self.syntax, "", self.tools, required=self.required, parallel=mode != "named", answer=answer
         )
         self.constraint = Constraint("structural_tag", json.dumps(grammar))
-        thinking = self.syntax.thinking
+        thinking = self.syntax.reasoning
         self.thought = f"{thinking.open}Let me see.{thinking.close}" if reasoning else ""
         self.thought += "<|start|>assistant" if reasoning and self.channels else ""
 

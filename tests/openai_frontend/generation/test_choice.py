@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from engine.protocol import Step, TokenLogprobs
 from openai_frontend.generation.choice import Choice
-from openai_frontend.generation.events import Call, answer_of
+from openai_frontend.generation.events import GeneratedCall, answer_of
 from openai_frontend.generation.job import Job, Options, ToolChoice
 from openai_frontend.generation.plan import make_plan
 from openai_frontend.generation.sampling import choose_sampling
@@ -41,7 +41,9 @@ def run(plan, ids, sizes, reason):
         if updates[-1].finish:
             break
     answer = answer_of(updates)
-    answer.parts = [replace(part, id="") if isinstance(part, Call) else part for part in answer.parts]
+    answer.parts = [
+        replace(part, id="") if isinstance(part, GeneratedCall) else part for part in answer.parts
+    ]
     return answer, choice.tokens, choice.reasoning_tokens
 
 
