@@ -21,7 +21,7 @@ from tests.support.models import SMOL, model_folder
 from tests.support.trtllm_standin.activate import PROFILES, standin
 from tests.support.trtllm_standin.rig import EOS, PROMPT, until, write_adapter, write_model
 
-REAL = pytest.param("real", marks=pytest.mark.timeout(1800))
+REAL = pytest.param("real", id="real_library", marks=pytest.mark.timeout(1800))
 HAS_REAL = "TRTLLM_TEST_MODEL" in os.environ or unusable_reason() is None
 
 standin_only = pytest.mark.parametrize("profile", PROFILES)
