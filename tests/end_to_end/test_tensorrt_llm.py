@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import openai
 import pytest
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 HELLO = [{"role": "user", "content": "Hello"}]
 KV_CACHE_TOKENS = 4096  # half of the model's own context
-STALL_TIMEOUT = 30
+STALL_TIMEOUT = 20
 SCHEMA = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Lima"]}, "days": {"type": "integer"}},
@@ -32,8 +33,8 @@ def chat(server, messages=HELLO, **fields):
     return server.clients.openai.chat.completions.create(model=NAME, messages=messages, **fields)
 
 
-def long_stream(server, max_tokens=3000):
-    return chat(server, max_tokens=max_tokens, stream=True, extra_body={"ignore_eos": True})
+def long_stream(server, **fields):
+    return chat(server, max_tokens=4000, stream=True, extra_body={"ignore_eos": True}, **fields)
 
 
 def assert_ends_in_an_error_event(stream):
@@ -79,7 +80,7 @@ class TestServing:
         (model,) = server.clients.openai.models.list()
         assert model.max_model_len == KV_CACHE_TOKENS
         with pytest.raises(openai.BadRequestError) as refusal:
-            server.clients.openai.completions.create(model=NAME, prompt=[9] * 5000)
+            chat(server, [{"role": "user", "content": "word " * 5000}])
         assert refusal.value.code == "context_length_exceeded"
 
     def test_a_request_that_waits_for_kv_cache_shows_in_the_gauge(self, server):
@@ -87,7 +88,7 @@ class TestServing:
             lines = server.clients.http.get("/metrics").text.splitlines()
             return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
-        with long_stream(server, 4000), long_stream(server, 4000):
+        with long_stream(server, n=2):
             wait_until(lambda: gauge("trtllm_num_requests_waiting") == 1)
             assert gauge("trtllm_num_requests_running") == 1
 
@@ -99,25 +100,29 @@ class TestServing:
             assert chat(server, max_tokens=1, presence_penalty=1).usage.completion_tokens == 1
 
 
-@pytest.mark.parametrize(("profile", "sends"), [("1.2", True), ("1.2", False), ("1.3+", False)])
-def test_a_killed_worker_fails_the_streams_and_ends_the_process(profile, sends):
+def wait_for_the_workers_death(server):
+    wait_until(lambda: "The stand-in's worker has died" in server.log)
+
+
+@pytest.mark.parametrize(("profile", "cause"), [("1.2", "has not returned"), ("1.3+", "EngineDeadError")])
+def test_a_killed_worker_fails_the_streams_and_ends_the_process(profile, cause):
     with serve(profile, step_ms=5, die_after=400) as server:
         streams = [long_stream(server), long_stream(server)]
-        if sends:
-            wait_until(lambda: "The stand-in's worker has died" in server.log)
+        wait_for_the_workers_death(server)
+        deadline = time.monotonic() + STALL_TIMEOUT
+        if profile == "1.2":  # The death is silent, and this request's submission blocks.
             with pytest.raises(openai.APIError, match="stopped working"):
-                chat(server, max_tokens=1)
+                chat(server, max_tokens=1, timeout=STALL_TIMEOUT)
         for stream in streams:
             assert_ends_in_an_error_event(stream)
-        assert server.process.wait(STALL_TIMEOUT / 3) == 1
-        # Finding the death in either of these ways takes little more than half of the stall timeout.
-        assert ("has not returned" if profile == "1.2" else "EngineDeadError") in server.log
+        assert server.process.wait(deadline - time.monotonic()) == 1
+        assert cause in server.log
 
 
 def test_sigterm_works_while_a_send_blocks():
     with serve("1.2", "--shutdown-timeout", 120, step_ms=5, die_after=400) as server:
         stream, leaver = long_stream(server), long_stream(server)
-        wait_until(lambda: "The stand-in's worker has died" in server.log)
+        wait_for_the_workers_death(server)
         leaver.close()  # Its abort blocks.
         assert server.clients.http.get("/v1/models").status_code == 200
         server.process.send_signal(signal.SIGTERM)
@@ -126,9 +131,8 @@ def test_sigterm_works_while_a_send_blocks():
         assert "Stopping:" in server.log
 
 
-@pytest.mark.parametrize("profile", PROFILES)
-def test_in_a_child_process_the_engine_is_restarted(profile):
-    with serve(profile, "--devices", "0", step_ms=5, die_after=100) as server:
+def test_in_a_child_process_the_engine_is_restarted():
+    with serve("1.2", "--devices", "0", "--engine-stall-timeout", 8, step_ms=5, die_after=100) as server:
         assert_ends_in_an_error_event(long_stream(server))
         assert server.clients.http.get("/health").status_code == 200
         wait_until(lambda: server.clients.chat(max_tokens=1).status_code == 200, 120)

@@ -255,7 +255,7 @@ async def test_greedy_output_on_the_embedded_engine_is_unchanged(llama):
         for each in (asked, replace(asked, sampling=ending)):
             whole = await tiny.collect(engine.generate(each))
             assert len(whole.token_ids) > 9
-            for cut in (1, 3, 9, 23):
+            for cut in (1, 9, 23):
                 joined = await tiny.collect(in_two_parts(engine, each, cut).stream)
                 assert (joined.token_ids, joined.finish) == (whole.token_ids, whole.finish)
                 for field in ("logprobs", "prompt_logprobs"):

@@ -322,6 +322,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fate", "output", "status"), [("lives", "length", 0), ("dies", "unavailable", 1)])
 def test_a_process_exits_even_if_the_librarys_exit_hook_would_hang(model, fate, output, status):
     env = environment("1.2", die_after=10 if fate == "dies" else -1) | {"CUDA_VISIBLE_DEVICES": ""}
