@@ -30,7 +30,8 @@ def serve(profile, *arguments, **switches):
 
 
 def chat(server, messages=HELLO, **fields):
-    return server.clients.openai.chat.completions.create(model=NAME, messages=messages, **fields)
+    # With the SDK's own timeout, a frozen server would hold a test for ten minutes.
+    return server.clients.openai.chat.completions.create(model=NAME, messages=messages, timeout=60, **fields)
 
 
 def long_stream(server, **fields):
@@ -112,7 +113,7 @@ def test_a_killed_worker_fails_the_streams_and_ends_the_process(profile, cause):
         deadline = time.monotonic() + STALL_TIMEOUT
         if profile == "1.2":  # The death is silent, and this request's submission blocks.
             with pytest.raises(openai.APIError, match="stopped working"):
-                chat(server, max_tokens=1, timeout=STALL_TIMEOUT)
+                chat(server, max_tokens=1)
         for stream in streams:
             assert_ends_in_an_error_event(stream)
         assert server.process.wait(deadline - time.monotonic()) == 1
