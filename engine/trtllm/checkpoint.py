@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from engine.errors import StartupError
 from engine.files import read_json_object
+from engine.model_folder import is_mistral_format, language_config
 from engine.trtllm.library import installed_version
 
 # The first release that is known to heed `trust_remote_code=False`. An earlier release's worker loads
@@ -25,18 +26,13 @@ class Checkpoint:
     mistral_format: bool = False  # `config` is then params.json
 
     @property
-    def text_config(self) -> Mapping[str, Any]:
-        """The language model's part of the configuration."""
-        return self.config.get("text_config") or self.config.get("llm_config") or self.config
-
-    @property
     def has_latent_attention(self) -> bool:
         """Whether the model uses MLA, as DeepSeek and Kimi do."""
-        return bool(self.text_config.get("kv_lora_rank"))
+        return bool(language_config(self.config).get("kv_lora_rank"))
 
     @property
     def has_sliding_window(self) -> bool:
-        config = self.text_config
+        config = language_config(self.config)
         if config.get("attention_chunk_size"):
             return True
         return bool(config.get("sliding_window")) and config.get("use_sliding_window") is not False
@@ -44,7 +40,7 @@ class Checkpoint:
     @property
     def is_hybrid(self) -> bool:
         """Whether some layers keep a recurrent state in place of a KV cache, as in Nemotron-H."""
-        config = self.text_config
+        config = language_config(self.config)
         if config.get("model_type") in ("nemotron_h", "qwen3_next"):
             return True
         return "hybrid_override_pattern" in config or "linear_attention" in (config.get("layer_types") or ())
@@ -52,7 +48,7 @@ class Checkpoint:
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     """A folder in no format that we know is not refused here: the engine may have a loader for it."""
-    if (folder / "params.json").is_file() and not (folder / "config.json").is_file():
+    if is_mistral_format(folder):
         return Checkpoint(read_json_object(folder / "params.json"), mistral_format=True)
     config = read_json_object(folder / "config.json", missing_ok=True)
     if "pretrained_config" in config:

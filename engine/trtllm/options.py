@@ -16,6 +16,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from engine.config import EngineConfig
 from engine.errors import StartupError
+from engine.model_folder import language_config
 from engine.trtllm.availability import gpu_architectures
 from engine.trtllm.checkpoint import Checkpoint, read_checkpoint
 from engine.trtllm.library import Library
@@ -139,7 +140,7 @@ def resolve_options(config: EngineConfig) -> LlmOptions:
             _require_lora_plugin(build)
             keywords["enable_lora"] = True
         keywords["lora_config"] = lora_config(
-            config.adapters, checkpoint.text_config, limits.lora_config or {}
+            config.adapters, language_config(checkpoint.config), limits.lora_config or {}
         )
 
     built = build or {}

@@ -7,6 +7,7 @@ import sys
 from http import HTTPStatus
 from pathlib import Path
 
+from engine.model_folder import is_mistral_format
 from openai_frontend.errors import StartupError
 
 METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.model.v*"]
@@ -34,11 +35,6 @@ def model_folder(source: str, *, revision: str | None = None, weights: bool, cod
     if weights:
         return _download_with_weights(source, revision, patterns)
     return _download(source, revision, patterns)
-
-
-def is_mistral_format(folder: Path) -> bool:
-    """Whether the checkpoint is in Mistral's own format only."""
-    return (folder / "params.json").is_file() and not (folder / "config.json").is_file()
 
 
 def _download_with_weights(repository: str, revision: str | None, patterns: list[str]) -> Path:

@@ -9,13 +9,10 @@ from typing import Any
 
 from engine.config import Task
 from engine.files import read_json_object
+from engine.model_folder import is_mistral_format, language_config
 from openai_frontend.errors import StartupError
-from openai_frontend.models.files import is_mistral_format
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-
-# The keys under which a multimodal checkpoint keeps the config of its language model.
-LANGUAGE_MODEL_KEYS = ("text_config", "llm_config", "language_config")
 
 # What TensorRT-LLM assumes for a params.json that states no context length.
 MISTRAL_CONTEXT_LENGTH = 128_000
@@ -64,15 +61,6 @@ def read_metadata(folder: Path, overrides: Mapping[str, float]) -> Metadata:
         defaults=_defaults(generation, overrides),
         model_type=outer.get("model_type"),
     )
-
-
-def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The part of a config that describes the language model: all of it, unless the model is multimodal."""
-    for key in LANGUAGE_MODEL_KEYS:
-        part = config.get(key)
-        if part and isinstance(part, dict):
-            return part
-    return config
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

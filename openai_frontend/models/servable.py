@@ -9,9 +9,8 @@ from typing import Any
 
 from engine.config import EngineKind, Task
 from engine.files import read_json_object
+from engine.model_folder import is_mistral_format, language_config
 from openai_frontend.errors import StartupError
-from openai_frontend.models.files import is_mistral_format
-from openai_frontend.models.metadata import language_config
 
 _LANGUAGE_MODEL = re.compile(r"(ForCausalLM|LMHeadModel)$")
 _OTHER_HEAD = re.compile(r"For\w*(Classification|CTC|QuestionAnswering|Detection|Segmentation)$")

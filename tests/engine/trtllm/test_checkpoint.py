@@ -112,9 +112,10 @@ def gpu(monkeypatch):
     return install
 
 
-async def test_mla_on_a_gpu_that_cannot_chunk_it_bounds_the_prompt(start, checkpoint, gpu):
+@pytest.mark.parametrize("keys", [{"kv_lora_rank": 512}, {"llm_config": {"kv_lora_rank": 512}}])
+async def test_mla_on_a_gpu_that_cannot_chunk_it_bounds_the_prompt(start, checkpoint, gpu, keys):
     gpu(89)
-    rig = start(str(checkpoint(kv_lora_rank=512)), max_num_tokens=50)
+    rig = start(str(checkpoint(**keys)), max_num_tokens=50)
     assert rig.engine.description.max_prompt_tokens == 50
     with pytest.raises(PromptTooLong):
         await rig.run(1, [9] * 51)
