@@ -1,13 +1,58 @@
-"""Everything needed to build an engine, as plain, picklable data."""
+"""What each kind of engine is, and everything needed to build one, as plain, picklable data."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 EngineKind = Literal["tensorrt-llm", "embedded", "replay", "triton"]
 Task = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineTraits:
+    """What a caller must know before it builds an engine. Callers read these, and compare no names."""
+
+    module: str  # the module whose `load(config, tokenizer)` builds it
+    options: tuple[str, ...]  # the fields of `EngineConfig` that are its own; each is also a model setting
+    has_weights: bool = False  # It loads the model's weights on this machine.
+    uses_transformers: bool = False  # If it has weights and does not, its module has `check_checkpoint`.
+    needs_gpu: bool = False
+    can_span_gpus: bool = False
+    is_remote: bool = False  # The model is on another server, and may have only a name there.
+    is_scripted: bool = False  # Its output comes from no model, so the model's limits do not bind it.
+
+
+ENGINES: Mapping[EngineKind, EngineTraits] = {
+    "tensorrt-llm": EngineTraits(
+        module="engine.trtllm",
+        options=(
+            "tensor_parallel_size",
+            "pipeline_parallel_size",
+            "moe_expert_parallel_size",
+            "kv_cache_free_gpu_memory_fraction",
+            "extra_llm_api_options",
+            "llm_options",
+        ),
+        has_weights=True,
+        needs_gpu=True,
+        can_span_gpus=True,
+    ),
+    "embedded": EngineTraits(
+        module="engine.local",
+        options=("device", "kv_cache_memory_bytes"),
+        has_weights=True,
+        uses_transformers=True,
+    ),
+    "replay": EngineTraits(
+        module="engine.replay", options=("replay_file", "replay_step_ms"), is_scripted=True
+    ),
+    "triton": EngineTraits(module="engine.remote_triton", options=("triton_url",), is_remote=True),
+}
+
+# What is known of the engine "auto" before it becomes TensorRT-LLM or the embedded engine.
+AUTO_TRAITS = replace(ENGINES["embedded"], can_span_gpus=True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,20 +6,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from engine.config import EngineConfig
+from engine.config import ENGINES, EngineConfig
 from engine.errors import missing_extra
 from engine.openmp import set_wait_policy
 from engine.protocol import Encoder, Engine
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-MODULES = {
-    "tensorrt-llm": "engine.trtllm",
-    "embedded": "engine.local",
-    "replay": "engine.replay",
-    "triton": "engine.remote_triton",
-}
 
 
 def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Engine:
@@ -30,7 +23,7 @@ def load_engine(config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> Eng
         set_wait_policy()
     if config.kind == "triton" and find_spec("tritonclient") is None:
         raise missing_extra("The triton engine needs tritonclient, which", "triton")
-    engine: Engine = import_module(MODULES[config.kind]).load(config, tokenizer)
+    engine: Engine = import_module(ENGINES[config.kind].module).load(config, tokenizer)
     return engine
 
 

@@ -46,7 +46,6 @@ def main() -> None:
 def _serve(args: argparse.Namespace) -> int:
     settings = read_settings(args, os.environ)
 
-    from openai_frontend.models.loading import has_weights
     from openai_frontend.models.registry import runs_in_child
     from openai_frontend.models.text import hide_torch
     from openai_frontend.operations.logs import configure_logging
@@ -58,7 +57,7 @@ def _serve(args: argparse.Namespace) -> int:
         return serve_on_ray(settings)
 
     in_this_process = [model for model in settings.models if not runs_in_child(settings, model)]
-    if not any(has_weights(model) for model in in_this_process):
+    if not any(model.engine_traits.has_weights for model in in_this_process):
         hide_torch()
 
     from openai_frontend.command import serve_on_one_machine

@@ -27,7 +27,6 @@ from openai_frontend.cluster.wire import Call, Chunk, ReplicaLost
 from openai_frontend.command import tune_garbage_collector
 from openai_frontend.errors import RETRY_SOON, Unavailable, busy
 from openai_frontend.models.admission import QUEUE_FULL
-from openai_frontend.models.loading import has_weights
 from openai_frontend.models.text import hide_torch
 from openai_frontend.operations.logs import configure_logging
 from openai_frontend.settings import Settings
@@ -59,7 +58,7 @@ def _enter_worker(settings: Settings, needs_torch: bool) -> str:
 
 class ModelDeployment(Replica):
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it.
-        name = _enter_worker(settings, has_weights(settings.models[0]))
+        name = _enter_worker(settings, settings.models[0].engine_traits.has_weights)
         services = await asyncio.to_thread(Services.load, settings)
         super().__init__(services, name)
         await services.open()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from openai_frontend.models.loading import has_weights
 from openai_frontend.settings import Settings
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -38,5 +37,5 @@ def _threads_per_replica(settings: Settings) -> int:
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):  # On Linux, a process may be limited to some of the cores.
         cores = len(os.sched_getaffinity(0))
-    replicas = sum(model.replicas or 1 for model in settings.models if has_weights(model))
+    replicas = sum(model.replicas or 1 for model in settings.models if model.engine_traits.has_weights)
     return max(1, cores // max(1, replicas))

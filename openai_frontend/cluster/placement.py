@@ -12,7 +12,6 @@ from typing import Any
 from engine.config import EngineConfig
 from engine.trtllm.options import Limits, planned_limits
 from openai_frontend.errors import StartupError
-from openai_frontend.models.loading import has_weights
 from openai_frontend.settings import Settings
 from openai_frontend.settings.model import ModelSettings
 from openai_frontend.settings.server import HttpSettings
@@ -166,15 +165,15 @@ def _gpus(model: ModelSettings, cluster_has_gpus: bool) -> int:
     """The GPUs that one replica needs."""
     if not _runs_on_gpu(model, cluster_has_gpus):
         return 0
-    if model.engine == "embedded":
+    if not model.engine_traits.can_span_gpus:
         return 1
     return _engine_limits(model).gpus
 
 
 def _runs_on_gpu(model: ModelSettings, cluster_has_gpus: bool) -> bool:
-    if not has_weights(model):
+    if not model.engine_traits.has_weights:
         return False
-    if model.engine == "tensorrt-llm":
+    if model.engine_traits.needs_gpu:
         return True
     if model.device == "auto":
         return cluster_has_gpus
@@ -184,7 +183,7 @@ def _runs_on_gpu(model: ModelSettings, cluster_has_gpus: bool) -> bool:
 def _with_absolute_paths(model: ModelSettings) -> ModelSettings:
     """A replica has another working directory, where relative paths would not be found."""
     source = model.model
-    if model.engine != "triton":  # There it can be the remote model's name.
+    if not model.engine_traits.is_remote:  # A remote model's name is no path.
         source = _absolute_if_folder(source)
     tokenizer = model.tokenizer
     if tokenizer:

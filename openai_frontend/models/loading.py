@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from engine.config import EngineConfig, EngineKind, Task
+from engine.config import ENGINES, EngineConfig, EngineKind, EngineTraits, Task
 from engine.load import load_encoder, load_engine
 from openai_frontend.errors import StartupError
 from openai_frontend.models.admission import Admission
@@ -26,26 +25,6 @@ from tool_parsers import Syntax, choose_syntax
 logger = logging.getLogger(__name__)
 
 ENCODER_CAPACITY = 16  # requests at once; the encoder batches within and across them
-
-
-# The settings that reach the engine's config unchanged, under the same name.
-PASSED_THROUGH = (
-    "trust_remote_code",
-    "dtype",
-    "max_batch_size",
-    "max_num_tokens",
-    "device",
-    "kv_cache_memory_bytes",
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "moe_expert_parallel_size",
-    "kv_cache_free_gpu_memory_fraction",
-    "extra_llm_api_options",
-    "llm_options",
-    "replay_file",
-    "replay_step_ms",
-    "triton_url",
-)
 
 
 @dataclass(frozen=True)
@@ -70,23 +49,18 @@ class ModelFiles:
         return tuple(dict.fromkeys(valid))
 
 
-def has_weights(settings: ModelSettings) -> bool:
-    return settings.engine not in ("replay", "triton")
-
-
 def plan_model(settings: ModelSettings) -> ModelFiles:
     """Fetch and check a model's files. The weights come last, so that a refusal wastes no download."""
-    source = settings.model
-    if settings.engine == "triton" and settings.tokenizer:
-        source = settings.tokenizer  # MODEL then names the remote model.
+    source = settings.checkpoint
     trusted = settings.trust_remote_code
     folder = model_folder(source, revision=settings.revision, weights=False, code=trusted)
 
     metadata = read_metadata(folder, settings.defaults)
     task = metadata.task if settings.task == "auto" else settings.task
     kind = _choose_engine(settings, task)
-    if has_weights(settings):
-        check_servable(folder, source, kind, task, trusted)
+    traits = ENGINES[kind]
+    if traits.has_weights:
+        check_servable(folder, source, traits, task, trusted)
 
     tokenizer_folder = folder
     if settings.tokenizer and settings.tokenizer != source:
@@ -94,7 +68,7 @@ def plan_model(settings: ModelSettings) -> ModelFiles:
     tokenizer = Tokenizer.load(
         str(tokenizer_folder), trust_remote_code=trusted, cache_bytes=settings.prompt_cache_bytes
     )
-    context_length = _context_length(settings, metadata, kind)
+    context_length = _context_length(settings, metadata, traits)
 
     template_text = None
     if task == "generate":
@@ -106,20 +80,25 @@ def plan_model(settings: ModelSettings) -> ModelFiles:
     if template_text is not None:
         template = ChatTemplate(template_text, tokenizer, syntax)
 
-    if has_weights(settings):
+    if traits.has_weights:
         folder = model_folder(source, revision=settings.revision, weights=True, code=trusted)
+    own_options = {name: getattr(settings, name) for name in traits.options}
     config = EngineConfig(
         kind=kind,
-        model=_name_for_engine(settings, kind, folder),
+        model=_remote_name(settings) if traits.is_remote else str(folder),
         context_length=context_length,
-        vocab_size=_vocab_size(metadata, tokenizer, kind),
+        vocab_size=_vocab_size(metadata, tokenizer, traits),
         task=task,
         tokenizer=str(tokenizer_folder) if settings.tokenizer else None,
-        adapters=_adapters(settings, kind),
+        trust_remote_code=trusted,
+        dtype=settings.dtype,
+        max_batch_size=settings.max_batch_size,
+        max_num_tokens=settings.max_num_tokens,
+        adapters=_adapters(settings, traits),
         devices=settings.devices or None,
         stall_timeout=settings.engine_stall_timeout,
         startup_timeout=settings.engine_startup_timeout,
-        **{name: getattr(settings, name) for name in PASSED_THROUGH},
+        **own_options,
     )
     return ModelFiles(settings, metadata, tokenizer, config, syntax, template)
 
@@ -190,7 +169,7 @@ def _load_generating(files: ModelFiles, common: dict[str, Any], in_child: bool) 
 
 def _choose_engine(settings: ModelSettings, task: Task) -> EngineKind:
     if task != "generate":
-        if not has_weights(settings):
+        if not settings.engine_traits.has_weights:
             purpose = "an embedding" if task == "embed" else "a reranking"
             raise StartupError(
                 f"{settings.model} is {purpose} model, which the {settings.engine} engine cannot run. "
@@ -220,10 +199,8 @@ def _choose_syntax(template_text: str | None, tokenizer: Tokenizer, settings: Mo
         raise StartupError(f"--tool-call-parser: {error}") from error
 
 
-def _name_for_engine(settings: ModelSettings, kind: EngineKind, folder: Path) -> str:
-    """The model's folder or, for Triton, its name on the remote server. With no name, the engine looks."""
-    if kind != "triton":
-        return str(folder)
+def _remote_name(settings: ModelSettings) -> str:
+    """The model's name on the remote server. If it is empty, the engine finds the model itself."""
     if settings.triton_model:
         return settings.triton_model
     if settings.tokenizer:
@@ -231,17 +208,17 @@ def _name_for_engine(settings: ModelSettings, kind: EngineKind, folder: Path) ->
     return ""
 
 
-def _adapters(settings: ModelSettings, kind: EngineKind) -> dict[str, str]:
-    """Each LoRA adapter's folder, by its name. The replay engine reads none, so none is fetched for it."""
-    if kind == "replay":
+def _adapters(settings: ModelSettings, traits: EngineTraits) -> dict[str, str]:
+    """Each LoRA adapter's folder, by its name. A scripted engine reads none, so none is fetched."""
+    if traits.is_scripted:
         return dict(settings.lora_modules)
     return {name: str(model_folder(source, weights=True)) for name, source in settings.lora_modules.items()}
 
 
-def _context_length(settings: ModelSettings, metadata: Metadata, kind: EngineKind) -> int:
+def _context_length(settings: ModelSettings, metadata: Metadata, traits: EngineTraits) -> int:
     own = metadata.context_length
     wanted = settings.max_model_len
-    if own and wanted and wanted > own and kind != "replay":
+    if own and wanted and wanted > own and not traits.is_scripted:
         raise StartupError(f"--max-model-len {wanted} is more than this model's {own} tokens. Lower it.")
     length = wanted or own
     if length:
@@ -249,8 +226,8 @@ def _context_length(settings: ModelSettings, metadata: Metadata, kind: EngineKin
     raise StartupError(f"{settings.model} does not state its context length. Give it with --max-model-len.")
 
 
-def _vocab_size(metadata: Metadata, tokenizer: Tokenizer, kind: EngineKind) -> int:
-    if kind == "replay":  # It has no weights, so the tokenizer need not match the model.
+def _vocab_size(metadata: Metadata, tokenizer: Tokenizer, traits: EngineTraits) -> int:
+    if traits.is_scripted:  # It has no weights, so the tokenizer need not match the model.
         return max(metadata.vocab_size or 0, tokenizer.size)
     return metadata.vocab_size or tokenizer.size
 

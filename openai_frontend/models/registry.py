@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -17,7 +16,7 @@ from openai_frontend.errors import (
     Unavailable,
     shutting_down,
 )
-from openai_frontend.models.loading import has_weights, load_model
+from openai_frontend.models.loading import load_model
 from openai_frontend.models.served import ServedModel
 from openai_frontend.settings import Settings
 from openai_frontend.settings.model import ModelSettings
@@ -54,24 +53,13 @@ class Name:
         return any(name in allowed for name in self.slot.settings.names)
 
 
-def names_of(model: ModelSettings, separator: str | None) -> Iterator[tuple[str, str | None]]:
-    """Each name that a model answers to, with the adapter that it selects."""
-    for name in model.names:
-        yield name, None
-    for adapter in model.lora_modules:
-        if not model.triton_lora_names:
-            yield adapter, adapter
-        if separator:
-            yield f"{model.names[0]}{separator}{adapter}", adapter
-
-
 def runs_in_child(settings: Settings, model: ModelSettings) -> bool:
     """Whether a model's engine needs a process of its own.
 
     A process chooses its GPUs once, and only its exit is sure to free them. So weights are loaded in the
     server's process only for a single model that is never unloaded and names no --devices.
     """
-    if not has_weights(model):
+    if not model.engine_traits.has_weights:
         return False
     return len(settings.models) > 1 or settings.model_control_mode != "none" or bool(model.devices)
 
@@ -83,7 +71,7 @@ class Registry:
         self._closed = asyncio.Event()
         self._names: dict[str, Name] = {}
         for slot in self.slots:
-            for name, adapter in names_of(slot.settings, settings.lora_separator):
+            for name, adapter in slot.settings.served_names(settings.lora_separator):
                 if name in self._names:
                     raise StartupError(f"Two models or adapters are named {name!r}. Rename one.")
                 self._names[name] = Name(name, slot, adapter)

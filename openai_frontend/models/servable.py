@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from engine.config import EngineKind, Task
+from engine.config import EngineTraits, Task
 from engine.files import read_json_object
 from engine.model_folder import is_mistral_format, language_config
 from openai_frontend.errors import StartupError
@@ -16,10 +17,12 @@ _LANGUAGE_MODEL = re.compile(r"(ForCausalLM|LMHeadModel)$")
 _OTHER_HEAD = re.compile(r"For\w*(Classification|CTC|QuestionAnswering|Detection|Segmentation)$")
 
 
-def check_servable(folder: Path, source: str, kind: EngineKind, task: Task, trust_remote_code: bool) -> None:
+def check_servable(
+    folder: Path, source: str, engine: EngineTraits, task: Task, trust_remote_code: bool
+) -> None:
     """For the engines that load weights. `source` is the model's name as the operator gave it."""
     if is_mistral_format(folder):
-        if kind != "tensorrt-llm":
+        if engine.uses_transformers:
             raise StartupError(
                 f"{source} is in Mistral's own format (params.json, and no config.json), which only "
                 "TensorRT-LLM loads. For the embedded engine, choose a copy in transformers' format."
@@ -33,12 +36,10 @@ def check_servable(folder: Path, source: str, kind: EngineKind, task: Task, trus
         reason = _why_it_cannot_generate(config)
         if reason:
             raise StartupError(f"Cannot serve {source}: {reason}")
-    if kind == "tensorrt-llm":
-        from engine.trtllm import check_checkpoint
-
-        check_checkpoint(folder, trust_remote_code)
-    else:
+    if engine.uses_transformers:
         _check_transformers_can_load(config, source, trust_remote_code)
+    else:
+        import_module(engine.module).check_checkpoint(folder, trust_remote_code)
 
 
 def _why_it_cannot_generate(config: Mapping[str, Any]) -> str | None:

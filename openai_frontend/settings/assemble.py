@@ -76,7 +76,7 @@ def build_model(entries: Mapping[str, Entry]) -> ModelSettings:
             _check_file(getattr(model, name), entries[name])
 
     # A model in a Triton server is known by its name there, which is no folder of ours.
-    if model.engine != "triton":
+    if not model.engine_traits.is_remote:
         source = _folder_or_id(entries["model"])
         if source != model.model:
             # Clients still use the name as it was written, and not the resolved path.

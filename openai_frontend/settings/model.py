@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engine.config import AUTO_TRAITS, ENGINES, EngineTraits
 from openai_frontend.settings.option import option
 
 
@@ -109,6 +110,19 @@ class ModelSettings:
     def names(self) -> tuple[str, ...]:
         """The model's own name, then its aliases."""
         return self.served_model_name or (self.model,)
+
+    @property
+    def engine_traits(self) -> EngineTraits:
+        if self.engine == "auto":
+            return AUTO_TRAITS
+        return ENGINES[self.engine]
+
+    @property
+    def checkpoint(self) -> str:
+        """The id or folder of the model's files. A remote model with a --tokenizer has only that one's."""
+        if self.engine_traits.is_remote and self.tokenizer:
+            return self.tokenizer
+        return self.model
 
     def served_names(self, lora_separator: str | None) -> list[tuple[str, str | None]]:
         """Each name that a request may give for this model, with the adapter that the name selects."""

@@ -218,13 +218,11 @@ def _questions(
 
 def _plan_reference(named: str | None, settings: ModelSettings) -> ReferencePlan:
     """Judge by the model's config whether the reference can run here, and only then fetch its weights."""
-    name = settings.model
+    name = settings.checkpoint
     revision = settings.revision
     if named:
         name = named
         revision = None
-    elif settings.engine == "triton" and settings.tokenizer:
-        name = settings.tokenizer  # MODEL is then only a name on the server.
 
     if find_spec("torch") is None:
         problem = missing_extra("The reference needs PyTorch, which", "embedded")
@@ -310,6 +308,6 @@ def _notes(
         notes.append("Some known answers have no logprobs, so a near tie in one of them counts as a failure.")
     if settings.dtype == "auto" and args.tolerance is None:
         notes.append("--dtype is auto, so the loosest tolerance applies. Name the dtype for a closer check.")
-    if settings.engine == "triton":
+    if settings.engine_traits.is_remote:
         notes.append("The versions and GPUs are this machine's, and not the Triton server's.")
     return notes

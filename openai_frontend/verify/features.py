@@ -30,11 +30,11 @@ async def check_features(
         timeout=timeout,
         patience=timeout,
     )
-    if model.config.kind == "triton":
+    if model.settings.engine_traits.is_remote:
         probe.excused = {"abort": REMOTE_ABORT}
 
     # A broken model may also give one output for every prompt. Only a comparison tells it from a mock.
-    if model.config.kind == "replay" or (answers_are_compared and await _ignores_prompts(probe)):
+    if model.settings.engine_traits.is_scripted or (answers_are_compared and await _ignores_prompts(probe)):
         probe.excused = {check.name: SCRIPTED for check in CHECKS}
 
     outcomes = []

@@ -18,7 +18,7 @@ from openai_frontend.errors import (
     shutting_down,
     unsupported,
 )
-from openai_frontend.models.registry import Name, names_of
+from openai_frontend.models.registry import Name
 from openai_frontend.models.served import ServedModel
 from openai_frontend.operations.exchange import Exchange
 from openai_frontend.release import version
@@ -108,7 +108,7 @@ def repository_index(services: Services, exchange: Exchange, only_ready: bool) -
         state = slot.state
         if state == "ready" and slot.model and not slot.model.report().alive:
             state = "unloaded"
-        for name, adapter in names_of(slot.settings, services.settings.lora_separator):
+        for name, adapter in slot.settings.served_names(services.settings.lora_separator):
             if Name(name, slot, adapter).permitted_by(exchange.caller.models):
                 index.append({"name": name, "version": VERSION, "state": STATES[state]})
     return [entry for entry in index if entry["state"] == "READY" or not only_ready]

@@ -7,6 +7,7 @@ from jinja2 import TemplateSyntaxError
 
 from openai_frontend.errors import StartupError
 from openai_frontend.models.template.speedups import end_idle_loops, quick_getattr
+from openai_frontend.private_names import require_private_names
 
 
 class Jinja:
@@ -54,14 +55,7 @@ class Jinja:
 
 def _transformers_environment() -> Any:
     """The sandbox that templates are written for. transformers has no public way to get it."""
-    import transformers
+    from transformers.utils import chat_template_utils
 
-    try:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        return _compile_jinja_template("").environment
-    except (ImportError, AttributeError, TypeError) as error:
-        raise StartupError(
-            f"transformers {transformers.__version__} is not supported: its _compile_jinja_template has "
-            "changed or gone. Install a version in the range that openai-frontend declares."
-        ) from error
+    require_private_names("transformers", chat_template_utils, "_compile_jinja_template")
+    return chat_template_utils._compile_jinja_template("").environment

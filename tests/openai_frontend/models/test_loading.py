@@ -1,10 +1,14 @@
 """Which models are refused, and which engine the others get."""
 
+from dataclasses import fields
+
 import pytest
 
+from engine.config import ENGINES, EngineConfig
 from engine.errors import StartupError
 from openai_frontend.models.loading import plan_model
 from openai_frontend.settings.command_line import parse_settings
+from openai_frontend.settings.model import ModelSettings
 from tests.openai_frontend.models import layouts
 from tests.openai_frontend.models.layouts import write_files
 from tests.support.models import EMBEDDER, RERANKER, model_folder
@@ -74,3 +78,19 @@ def test_the_docker_images_engine_leaves_encoders_to_the_embedded_one(name):
 def test_an_engine_without_weights_cannot_run_an_encoder():
     with pytest.raises(StartupError, match="is an embedding model, which the replay engine cannot run"):
         plan(model_folder(EMBEDDER, weights=False), "--engine", "replay")
+
+
+def test_each_setting_that_an_engine_config_shares_is_common_or_declared_by_an_engine():
+    shared = {field.name for field in fields(EngineConfig)} & {field.name for field in fields(ModelSettings)}
+    declared = {name for traits in ENGINES.values() for name in traits.options}
+    common = {"model", "task", "tokenizer", "trust_remote_code", "dtype", "devices"}
+    assert shared == declared | common | {"max_batch_size", "max_num_tokens"}
+
+
+def test_an_engine_gets_the_common_options_and_only_its_own(tmp_path):
+    layouts.deepseek(tmp_path, {"model_type": "llama"})
+    flags = ["--max-batch-size", "3", "--device", "cpu", "--replay-step-ms", "7"]
+    embedded = plan(tmp_path, "--engine", "embedded", *flags).config
+    replay = plan(tmp_path, "--engine", "replay", *flags).config
+    assert (embedded.max_batch_size, embedded.device, embedded.replay_step_ms) == (3, "cpu", 0)
+    assert (replay.max_batch_size, replay.device, replay.replay_step_ms) == (3, "auto", 7)

@@ -63,5 +63,5 @@ def test_the_sandbox_still_refuses_what_is_unsafe(expression):
 
 def test_a_transformers_without_the_private_function_stops_the_start(monkeypatch):
     monkeypatch.delattr("transformers.utils.chat_template_utils._compile_jinja_template")
-    with pytest.raises(StartupError, match="is not supported: its _compile_jinja_template"):
+    with pytest.raises(StartupError, match=r"is not supported.*_compile_jinja_template"):
         Jinja("", {})
