@@ -101,7 +101,7 @@ async def next_turn(server: Server, apply_chat_template: Callable[[list[dict[str
     return {"ours_ms": statistics.median(ours) * 1e3, "transformers_ms": statistics.median(theirs) * 1e3}
 
 
-async def _complete(server: Server, count: int, prompt_tokens: int, max_tokens: int) -> float:
+async def complete(server: Server, count: int, prompt_tokens: int, max_tokens: int) -> float:
     """Seconds for `count` greedy completions at once, of new random prompts."""
     fields = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     prompts = ([random.randrange(1000, 40_000) for _ in range(prompt_tokens)] for _ in range(count))
@@ -117,9 +117,9 @@ async def _complete(server: Server, count: int, prompt_tokens: int, max_tokens: 
 
 async def model_speed(server: Server) -> Result:
     """Output tokens per second of wall time, prefill included; and prompt tokens per second."""
-    await _complete(server, 1, 16, 2)
+    await complete(server, 1, 16, 2)
     return {
-        "alone": 64 / await _complete(server, 1, 128, 64),
-        "eight": 8 * 64 / await _complete(server, 8, 128, 64),
-        "prefill": 1024 / await _complete(server, 1, 1024, 1),
+        "alone": 64 / await complete(server, 1, 128, 64),
+        "eight": 8 * 64 / await complete(server, 8, 128, 64),
+        "prefill": 1024 / await complete(server, 1, 1024, 1),
     }
