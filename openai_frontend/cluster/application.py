@@ -17,6 +17,7 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError, RayServeException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine.openmp import set_wait_policy
 from openai_frontend.api.models import Model
 from openai_frontend.api.services import Services
 from openai_frontend.cluster.ingress import Ingress
@@ -49,6 +50,7 @@ RAY_FAILURES = (RayError, RayServeException)
 def _enter_worker(settings: Settings, needs_torch: bool) -> str:
     """Set up one of Ray's worker processes as the command sets up its own. Returns the replica's name."""
     configure_logging(settings.log_level, settings.log_format)
+    set_wait_policy()
     check_ray()
     keep_replica_on_loopback()
     if not needs_torch:

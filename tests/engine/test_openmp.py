@@ -1,4 +1,7 @@
-"""Idle OpenMP threads sleep, however the engine is started, unless the user has chosen otherwise."""
+"""Idle OpenMP threads sleep, however the engine is started, unless the user has chosen otherwise.
+
+Ray's replicas are checked in the tests of the cluster.
+"""
 
 import os
 import re
@@ -12,6 +15,17 @@ from engine.openmp import WAIT_VARIABLES, set_wait_policy
 from tests.engine.local.tiny import save_chat_model
 from tests.support.models import EMBEDDER, model_folder
 from tests.support.server import ROOT, spawn
+
+HOST_PROGRAM = """
+import asyncio, sys
+from openai_frontend import load_settings, open_server
+
+async def main():
+    async with open_server(load_settings(sys.argv[1], engine="embedded")):
+        pass
+
+asyncio.run(main())
+"""
 
 needs_gnu_openmp = pytest.mark.skipif(sys.platform != "linux", reason="reads the report of GNU's runtime")
 
@@ -73,3 +87,9 @@ def test_an_embedding_model_in_a_child_process_does_not_spin():
 def test_verify_does_not_spin(model, tmp_path):
     options = ["--engine", "embedded", "--max-tokens", 1, "--write-expect", tmp_path / "answers.json"]
     assert set(spin_counts(run_python("-m", "openai_frontend", "verify", model, *options))) == {0}
+
+
+@pytest.mark.slow
+@needs_gnu_openmp
+def test_a_program_that_uses_the_python_api_does_not_spin(model):
+    assert set(spin_counts(run_python("-c", HOST_PROGRAM, model))) == {0}
