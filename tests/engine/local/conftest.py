@@ -15,6 +15,17 @@ def quick_collections():
     gc.unfreeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a tiny model, waking a second thread takes longer than the work that it would share."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("llama"))

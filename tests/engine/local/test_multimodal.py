@@ -9,6 +9,7 @@ from engine.errors import StartupError
 from engine.local import load
 from tests.engine.local.tiny import SIZES, answers, config_for, prompt, request, running, save
 from tests.support.models import hf_tokenizer, model_folder
+from tests.support.server import spawn
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -176,16 +177,24 @@ async def test_an_adapter_applies_under_each_name_that_the_decoder_has_had(tmp_p
 
 
 @pytest.mark.slow
-async def test_smolvlm_answers_a_question_as_transformers_does():
+def test_smolvlm_answers_the_sdk_as_transformers_does():
     import torch
     from transformers import AutoModelForImageTextToText
 
     folder = model_folder(SMOLVLM)
+    question = "What is the capital of France?"
+    with spawn(SMOLVLM, "--dtype", "float32") as server:
+        assert "batched" in server.log
+        reply = server.clients.openai.chat.completions.create(
+            model=SMOLVLM, messages=[{"role": "user", "content": question}], temperature=0, max_tokens=30
+        )
+    [choice] = reply.choices
+    assert "Paris" in choice.message.content
+    assert choice.finish_reason == "stop"
+
     tokenizer = hf_tokenizer(SMOLVLM)
-    ids = tokenizer.encode("<|im_start|>User: What is the capital of France?<end_of_utterance>\nAssistant:")
-    async with running(folder) as engine:
-        assert engine._worker.runner.batched
-        [answer] = await answers(engine, request(ids, 16))
+    ids = tokenizer.encode(f"<|im_start|>User: {question}<end_of_utterance>\nAssistant:")
+    assert reply.usage.prompt_tokens == len(ids)
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    assert answer.token_ids == generated_by_transformers(model, ids, 16)[0]
-    assert "Paris" in tokenizer.decode(answer.token_ids)
+    expected, _ = generated_by_transformers(model, ids, reply.usage.completion_tokens)
+    assert choice.message.content.strip() == tokenizer.decode(expected, skip_special_tokens=True).strip()
