@@ -9,5 +9,5 @@ from typing import Any
 class Tool:
     name: str
     description: str | None = None
-    parameters: Mapping[str, Any] | None = None  # a JSON schema, as the client sent it
+    parameters: Mapping[str, Any] | None = None  # a JSON schema; see `schemas.py` for the form that is parsed
     strict: bool = False

@@ -1,164 +1,309 @@
-"""Reading EBNF as xgrammar does. llguidance's own converter ends a rule at a line break and misreads
-several escapes, so it refuses grammars that work on TensorRT-LLM."""
+"""Reading and writing EBNF, in xgrammar's dialect.
+
+llguidance's own converter ends a rule at a line break and misreads several escapes, so it would refuse
+grammars that work on TensorRT-LLM.
+"""
 
 from __future__ import annotations
 
+import json
 import re
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
-from engine.constraints.lark import Lark, Lexeme, Part, Rule
+from engine.constraints.expressions import (
+    LAST_CODE_POINT,
+    Alternation,
+    Characters,
+    Concatenation,
+    Expression,
+    Range,
+    Reference,
+    Repetition,
+    Rules,
+    Text,
+    characters,
+    complement,
+    either,
+    leaves,
+    repeat,
+    sequence,
+)
 from engine.errors import RequestRejected
 
-MAX_DEPTH = 150  # groups and rules inside one another
+MAX_DEPTH = 150  # groups, repeats and rules inside one another
 MAX_REPEAT = 100_000
 
-_TOKEN = r"""(?x) (?P<space> \s+ | \#[^\n]* )
-    | (?P<name> [A-Za-z_][\w.-]* ) | (?P<literal> "(?:\\.|[^"\\\n])*" ) | (?P<set> \[(?:\\.|[^\]\\\n])*\] )
-    | (?P<times> [*+?] | \{\s*\d{1,9}\s*(?:,\s*(?:\d{1,9}\s*)?)?\} ) | (?P<sign> ::= | \(= | [()|] )"""
-_CHARACTER = r"(?s)\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
-_CONTROLS = {
-    "a": "\a",
-    "b": "\b",
-    "e": "\x1b",
-    "f": "\f",
-    "n": "\n",
-    "r": "\r",
-    "t": "\t",
-    "v": "\v",
-    "0": "\0",
-}
+_TOKEN = re.compile(
+    r"""(?x) (?P<space> \s+ | \#[^\n]* )
+    | (?P<name> [A-Za-z_][\w.-]* )
+    | (?P<literal> "(?:\\.|[^"\\\n])*" )
+    | (?P<set> \[(?:\\.|[^\]\\\n])*\] )
+    | (?P<times> [*+?] | \{\s*\d{1,9}\s*(?:,\s*(?:\d{1,9}\s*)?)?\} )
+    | (?P<sign> ::= | \(= | [()|] )"""
+)
+_CHARACTER = re.compile(r"(?s)\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.")
+_CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
+_SIGNS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True, slots=True)
 class _Token:
-    kind: str  # a sign is its own kind
+    kind: str  # a group's name in `_TOKEN`, or "end". A sign is its own kind.
     text: str
     line: int
 
-    def error(self, problem: str) -> RequestRejected:
-        return RequestRejected(f"The grammar is not valid EBNF: {problem} on line {self.line}.")
+
+def read_ebnf(source: str) -> Rules:
+    """The rules that `root` uses. Raises `RequestRejected`, also if one of them derives no text."""
+    definitions = _split_rules(_tokenize(source))
+    rules = {name: _RuleReader(tokens, definitions).read() for name, tokens in definitions.items()}
+    used: Rules = {}
+    _collect_used("root", rules, used, depth=0)
+    _refuse_dead_ends(used)
+    return used
 
 
-def read_ebnf(source: str, lark: Lark) -> Part:
-    return _Reader(_split_rules(_tokenize(source)), lark).read()
+def write_ebnf(rules: Rules) -> str:
+    return "".join(f"{name} ::= {_write(body)}\n" for name, body in rules.items())
 
 
 def _tokenize(source: str) -> list[_Token]:
-    scan, tokens, position, line = re.compile(_TOKEN).match, [], 0, 1
+    tokens = []
+    position = 0
+    line = 1
     while position < len(source):
-        match = scan(source, position)
+        match = _TOKEN.match(source, position)
         if match is None:
-            raise _Token("", "", line).error(f"cannot read {source[position : position + 20]!r}")
-        if match.lastgroup != "space":
-            tokens.append(_Token(match[0] if match["sign"] else str(match.lastgroup), match[0], line))
-        position, line = match.end(), line + match[0].count("\n")
+            raise _invalid(f"cannot read {source[position : position + 20]!r}", line)
+        if match.lastgroup == "sign":
+            tokens.append(_Token(match[0], match[0], line))
+        elif match.lastgroup != "space":
+            tokens.append(_Token(str(match.lastgroup), match[0], line))
+        position = match.end()
+        line += match[0].count("\n")
     return tokens
 
 
 def _split_rules(tokens: list[_Token]) -> dict[str, list[_Token]]:
     """Each rule's tokens as a stack: the first on top, and an end mark at the bottom."""
-    starts = [i for i in range(len(tokens) - 1) if (tokens[i].kind, tokens[i + 1].kind) == ("name", "::=")]
+    starts = [i for i in range(len(tokens) - 1) if tokens[i].kind == "name" and tokens[i + 1].kind == "::="]
     if tokens and starts[:1] != [0]:
-        raise tokens[0].error("expected 'name ::='")
+        raise _invalid("expected 'name ::='", tokens[0].line)
     rules: dict[str, list[_Token]] = {}
-    for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
+    for start, end in pairwise([*starts, len(tokens)]):
         name = tokens[start]
         if name.text in rules:
-            raise name.error(f"the rule {name.text[:40]!r} is defined again")
+            raise _invalid(f"the rule {name.text[:40]!r} is defined again", name.line)
         rules[name.text] = [_Token("end", "", tokens[end - 1].line), *reversed(tokens[start + 2 : end])]
     if "root" not in rules:
         raise RequestRejected("The grammar has no rule named 'root'.")
     return rules
 
 
-class _Reader:
-    def __init__(self, rules: dict[str, list[_Token]], lark: Lark) -> None:
-        self._rules = rules
-        self._lark = lark
-        self._parts: dict[str, Part] = {}
+class _RuleReader:
+    def __init__(self, tokens: list[_Token], definitions: dict[str, list[_Token]]) -> None:
+        self._tokens = tokens
+        self._definitions = definitions
 
-    def read(self) -> Part:
-        for name in self._rules:  # unused ones too, whose mistakes xgrammar would report
-            self._rule(name, 0)
-        return self._parts["root"]
+    def read(self) -> Expression:
+        body = self._alternatives(depth=1)
+        if self._tokens[-1].kind != "(=":  # a lookahead ends the rule, and only speeds xgrammar up
+            self._expect("end")
+        return body
 
-    def _rule(self, name: str, depth: int) -> Part:
-        if name not in self._parts:
-            tokens = self._rules[name]
-            rule: Rule = self._lark.reserve()
-            self._parts[name] = rule  # what a recursive use finds
-            body = self._choice(tokens, depth + 1)
-            if tokens[-1].kind == "(=":  # a lookahead, which only speeds xgrammar up
-                del tokens[1:]
-            self._expect(tokens, "end")
-            self._lark.define(rule, body)
-            if isinstance(body, Lexeme):
-                self._parts[name] = body
-        return self._parts[name]
-
-    def _choice(self, tokens: list[_Token], depth: int) -> Part:
-        if depth > MAX_DEPTH:
-            raise RequestRejected(f"The grammar nests more than {MAX_DEPTH} levels deep.")
-        options: list[list[Part]] = [[]]
-        while tokens[-1].kind in ("name", "literal", "set", "(", "|", "times"):
-            token = tokens.pop()
+    def _alternatives(self, depth: int) -> Expression:
+        _check_depth(depth)
+        options: list[list[Expression]] = [[]]
+        while self._tokens[-1].kind in ("name", "literal", "set", "(", "|", "times"):
+            token = self._tokens.pop()
             if token.kind == "|":
                 options.append([])
             elif token.kind != "times":
-                options[-1].append(self._atom(token, tokens, depth))
+                options[-1].append(self._atom(token, depth))
             elif options[-1]:
-                options[-1][-1] = self._lark.repeat(options[-1][-1], *_bounds(token))
+                options[-1][-1] = repeat(options[-1][-1], *_counts(token))
             else:
-                raise token.error(f"nothing to repeat before {token.text!r}")
-        return self._lark.choice([self._lark.chain(option) for option in options])
+                raise _invalid(f"nothing to repeat before {token.text!r}", token.line)
+        return either(*(sequence(*option) for option in options))
 
-    def _atom(self, token: _Token, tokens: list[_Token], depth: int) -> Part:
+    def _atom(self, token: _Token, depth: int) -> Expression:
         if token.kind == "literal":
-            pieces = re.findall(_CHARACTER, token.text[1:-1])
-            return self._lark.literal("".join(_unescape(piece, token) for piece in pieces))
+            pieces = _CHARACTER.findall(token.text[1:-1])
+            return Text("".join(_unescape(piece, token) for piece in pieces))
         if token.kind == "set":
-            return self._lark.regex(_character_class(token))
+            return _character_class(token)
         if token.kind == "(":
-            group = self._choice(tokens, depth + 1)
-            self._expect(tokens, ")")
+            group = self._alternatives(depth + 1)
+            self._expect(")")
             return group
-        if token.text not in self._rules:
-            raise token.error(f"the rule {token.text[:40]!r} is not defined")
-        return self._rule(token.text, depth)
+        if token.text not in self._definitions:
+            raise _invalid(f"the rule {token.text[:40]!r} is not defined", token.line)
+        return Reference(token.text)
 
-    def _expect(self, tokens: list[_Token], kind: str) -> None:
-        token = tokens.pop()
-        if token.kind != kind:
-            raise token.error("a missing ')'" if token.kind == "end" else f"unexpected {token.text[:40]!r}")
+    def _expect(self, kind: str) -> None:
+        token = self._tokens.pop()
+        if token.kind == kind:
+            return
+        if token.kind == "end":
+            raise _invalid("a missing ')'", token.line)
+        raise _invalid(f"unexpected {token.text[:40]!r}", token.line)
 
 
-def _bounds(token: _Token) -> tuple[int, int | None]:
-    if token.text in ("*", "+", "?"):
-        return int(token.text == "+"), 1 if token.text == "?" else None
+def _counts(token: _Token) -> tuple[int, int | None]:
+    if token.text in _SIGNS:
+        return _SIGNS[token.text]
     numbers = [number.strip() for number in token.text[1:-1].split(",")]
-    least, most = int(numbers[0]), int(numbers[-1]) if numbers[-1] else None
-    if not least <= (least if most is None else most) <= MAX_REPEAT:
-        raise token.error(f"repeat counts must be in order and at most {MAX_REPEAT}")
-    return least, most
+    counts = [int(number) for number in numbers if number]
+    if not counts[0] <= counts[-1] <= MAX_REPEAT:
+        raise _invalid(f"repeat counts must be in order and at most {MAX_REPEAT}", token.line)
+    if not numbers[-1]:
+        return counts[0], None
+    return counts[0], counts[-1]
 
 
 def _unescape(piece: str, token: _Token) -> str:
-    if len(piece) > 2 and (code := int(piece[2:], 16)) <= 0x10FFFF:
-        return chr(code)
-    if len(piece) == 1 or (len(piece) == 2 and not piece[1].isalnum()):
-        return piece[-1]
+    if len(piece) == 1:
+        return piece
+    if len(piece) > 2 and int(piece[2:], 16) <= LAST_CODE_POINT:
+        return chr(int(piece[2:], 16))
+    if not piece[1].isalnum():
+        return piece[1]
     if piece[1] not in _CONTROLS:
-        raise token.error(f"the escape {piece} is unknown")
+        raise _invalid(f"the escape {piece} is unknown", token.line)
     return _CONTROLS[piece[1]]
 
 
-def _character_class(token: _Token) -> str:
-    negated = token.text.startswith("[^")
-    pieces = re.findall(_CHARACTER, token.text[1 + negated : -1])
-    if not pieces:
-        return "(?s:.)" if negated else r"[^\x00-\x{10FFFF}]"
-    written = (
-        "-" if piece == "-" and 0 < i < len(pieces) - 1 else f"\\x{{{ord(_unescape(piece, token)):x}}}"
-        for i, piece in enumerate(pieces)
-    )
-    return "[" + "^" * negated + "".join(written) + "]"
+def _character_class(token: _Token) -> Expression:
+    inside = token.text[1:-1]
+    pieces = _CHARACTER.findall(inside.removeprefix("^"))
+    pieces.reverse()
+    ranges: list[Range] = []
+    while pieces:
+        first = last = ord(_unescape(pieces.pop(), token))
+        if len(pieces) > 1 and pieces[-1] == "-":
+            pieces.pop()
+            last = ord(_unescape(pieces.pop(), token))
+        if last < first:
+            raise _invalid("a character range is not in order", token.line)
+        ranges.append((first, last))
+    if inside.startswith("^"):
+        ranges = complement(ranges)
+    return characters(ranges)
+
+
+def _collect_used(name: str, rules: Rules, used: Rules, depth: int) -> None:
+    """Put the rule, and every rule that it leads to, in `used`. This also bounds all later recursion."""
+    used[name] = rules[name]
+    pending = [(rules[name], depth + 1)]
+    while pending:
+        expression, depth = pending.pop()
+        _check_depth(depth)
+        if isinstance(expression, Concatenation):
+            pending += [(part, depth) for part in reversed(expression.parts)]
+        elif isinstance(expression, Alternation):
+            pending += [(part, depth + 1) for part in reversed(expression.parts)]
+        elif isinstance(expression, Repetition):
+            pending.append((expression.part, depth + 1))
+        elif isinstance(expression, Reference) and expression.name not in used:
+            _collect_used(expression.name, rules, used, depth)
+
+
+def _refuse_dead_ends(rules: Rules) -> None:
+    """A rule that derives no text leads to a state that allows no token, which can crash TensorRT-LLM."""
+    users = defaultdict(set)
+    for name, body in rules.items():
+        for leaf in leaves(body):
+            if isinstance(leaf, Reference):
+                users[leaf.name].add(name)
+    finishing: set[str] = set()
+    candidates = set(rules)
+    while candidates:
+        found = {name for name in candidates if _can_finish(rules[name], finishing)}
+        finishing |= found
+        candidates = {user for name in found for user in users[name]} - finishing
+    for name in reversed(rules):  # the innermost rule is the likeliest cause
+        if name not in finishing:
+            raise RequestRejected(f"The grammar's rule {name[:40]!r} derives no text.")
+
+
+def _can_finish(expression: Expression, finishing: set[str]) -> bool:
+    if isinstance(expression, Concatenation):
+        return all(_can_finish(part, finishing) for part in expression.parts)
+    if isinstance(expression, Alternation):
+        return any(_can_finish(part, finishing) for part in expression.parts)
+    if isinstance(expression, Repetition):
+        return expression.least == 0 or _can_finish(expression.part, finishing)
+    if isinstance(expression, Reference):
+        return expression.name in finishing
+    return True
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise RequestRejected(f"The grammar is too complex: it nests more than {MAX_DEPTH} levels deep.")
+
+
+def _invalid(problem: str, line: int) -> RequestRejected:
+    return RequestRejected(f"The grammar is not valid EBNF: {problem} on line {line}.")
+
+
+def _write(expression: Expression) -> str:
+    if isinstance(expression, Text):
+        return json.dumps(expression.value, ensure_ascii=False)  # EBNF has all of JSON's escapes
+    if isinstance(expression, Characters):
+        return "[" + "".join(map(_write_range, expression.ranges)) + "]"
+    if isinstance(expression, Concatenation):
+        return " ".join(map(_write, expression.parts))
+    if isinstance(expression, Alternation):
+        return "(" + " | ".join(map(_write, expression.parts)) + ")"
+    if isinstance(expression, Reference):
+        return expression.name
+    part = _write(expression.part)
+    if isinstance(expression.part, Concatenation | Repetition):
+        part = f"({part})"
+    for sign, counts in _SIGNS.items():
+        if counts == (expression.least, expression.most):
+            return part + sign
+    return f"{part}{{{expression.least},{expression.most or ''}}}"
+
+
+def _write_range(span: Range) -> str:
+    """xgrammar 0.1.32 turns a range into bytes rightly only if each UTF-8 byte varies independently.
+
+    Other ranges let overlong encodings through, or have a dead end, so they are split.
+    """
+    first, last = span
+    if first == last:
+        return _escape(first)
+    split = _utf8_split(first, last)
+    if split is None:
+        return f"{_escape(first)}-{_escape(last)}"
+    return _write_range((first, split - 1)) + _write_range((split, last))
+
+
+def _utf8_split(first: int, last: int) -> int | None:
+    """The code point that starts a range's second part, or None if the range need not be split."""
+    for start in (0x80, 0x800, 0x10000):  # of the encodings with two, three and four bytes
+        if first < start <= last:
+            return start
+    if last < 0x80:
+        return None
+    for block in (0x40, 0x1000, 0x40000):  # code points that differ only in their last 1, 2 and 3 bytes
+        if first // block == last // block:
+            return None
+        if first % block != 0:
+            return first - first % block + block
+        if last % block != block - 1:
+            return last - last % block
+    return None
+
+
+def _escape(code: int) -> str:
+    """Never as `\\x`, after which xgrammar reads any number of digits."""
+    if code < 0x80 and chr(code).isalnum():
+        return chr(code)
+    if code <= 0xFFFF:
+        return f"\\u{code:04x}"
+    return f"\\U{code:08x}"

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from engine.constraints.matcher import build_matchers, failure
+from engine.constraints.check import prepare_constraint
+from engine.constraints.matcher import build_matchers
+from engine.constraints.probes import failure
 from engine.constraints.vocabulary import GuideVocabulary
 from engine.errors import EngineError
 from engine.protocol import Constraint
@@ -28,7 +30,7 @@ class Guides:
 
     def start(self, constraint: Constraint, eos_token_ids: Iterable[int]) -> Guide:
         """Raises `RequestRejected` if the constraint does not compile."""
-        matchers, literals = build_matchers(constraint, self._tokenizer)
+        matchers, literals = build_matchers(prepare_constraint(constraint, "llguidance"), self._tokenizer)
         fixed = "\0".join(set(literals)) if constraint.kind == "structural_tag" else ""
         markers = [i for i, text in self._vocabulary.added.items() if text.strip() and text in fixed]
         return Guide(matchers, self._vocabulary, frozenset(eos_token_ids), markers)

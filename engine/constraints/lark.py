@@ -13,9 +13,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import regex_to_lark
-
-from engine.constraints.regex import rust_regex
+from engine.constraints import expressions
+from engine.constraints.expressions import Expression, Rules
+from engine.constraints.regex import write_regex
 from engine.errors import RequestRejected
 
 MAX_EFFORT = 10_000_000  # characters written, counting 100 more for each definition
@@ -73,8 +73,14 @@ class Lark:
         return Lexeme(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f"), len(text))
 
     def regex(self, pattern: str) -> Lexeme:
-        text = f"/{regex_to_lark(rust_regex(pattern), 'dws')}/"
-        return Lexeme(text, len(pattern), 1 + sum(map(pattern.count, "?*{"))) if pattern else EMPTY
+        """The pattern is in llguidance's syntax."""
+        if not pattern:
+            return EMPTY
+        pieces = 1 + sum(pattern.count(quantifier) for quantifier in "?*{")
+        return Lexeme(f"/{pattern}/", len(pattern), pieces)
+
+    def grammar(self, rules: Rules) -> Part:
+        return _GrammarWriter(rules, self).rule("root")
 
     def text_without(self, excluded: Iterable[str]) -> Lexeme:
         options = [self.literal(text) for text in excluded if text]
@@ -193,6 +199,40 @@ class Lark:
             self._names[key] = f"{prefix}{len(self._names)}"
             self._lines.append(f"{self._names[key]}: {body}")
         return self._names[key]
+
+
+class _GrammarWriter:
+    """A rule that is regular becomes a lexeme, which is then fused with its neighbours."""
+
+    def __init__(self, rules: Rules, lark: Lark) -> None:
+        self._rules = rules
+        self._lark = lark
+        self._parts: dict[str, Part] = {}
+
+    def rule(self, name: str) -> Part:
+        if name not in self._parts:
+            rule = self._lark.reserve()
+            self._parts[name] = rule  # what a recursive use finds
+            body = self._part(self._rules[name])
+            self._lark.define(rule, body)
+            if isinstance(body, Lexeme):
+                self._parts[name] = body
+        return self._parts[name]
+
+    def _part(self, expression: Expression) -> Part:
+        match expression:
+            case expressions.Text(value):
+                return self._lark.literal(value)
+            case expressions.Characters():
+                return Lexeme(f"/{write_regex(expression)}/")
+            case expressions.Concatenation(parts):
+                return self._lark.chain([self._part(part) for part in parts])
+            case expressions.Alternation(parts):
+                return self._lark.choice([self._part(part) for part in parts])
+            case expressions.Repetition(part, least, most):
+                return self._lark.repeat(self._part(part), least, most)
+            case expressions.Reference(name):
+                return self.rule(name)
 
 
 def _limit(within: bool) -> None:

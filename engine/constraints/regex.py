@@ -1,22 +1,74 @@
-"""Regular expressions as clients write them, in the Python and JavaScript manner."""
+"""Regular expressions as clients write them, in the Python and JavaScript manner.
+
+llguidance reads them nearly as they are. xgrammar's own reader gives `.`, `\\S`, `\\x41b` and anchors other
+meanings, so for it they are read here and sent as a grammar.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 
+from llguidance import regex_to_lark
+
+from engine.constraints.expressions import (
+    ANY_CHARACTER,
+    EMPTY,
+    LAST_CODE_POINT,
+    NOTHING,
+    Alternation,
+    Characters,
+    Concatenation,
+    Expression,
+    Range,
+    Reference,
+    Repetition,
+    Text,
+    characters,
+    complement,
+    either,
+    leaves,
+    ranges_of,
+    repeat,
+    sequence,
+)
 from engine.errors import RequestRejected
+
+MAX_GROUP_DEPTH = 100
+
+_ASCII_SPACES = ranges_of(" \t\n\r\f\v")
+_UNICODE_SPACES = [
+    *_ASCII_SPACES,
+    *ranges_of("\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000"),
+    (0x2000, 0x200A),
+]
+_DIGITS = [(0x30, 0x39)]
+_WORD = [*_DIGITS, (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)]
+_CONTROLS = {"a": "\a", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+_UNSUPPORTED_ESCAPES = {
+    "word boundaries": "bB",
+    "Unicode classes": "pP",
+    "backreferences": "123456789k",
+}
+
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d{1,9})(,(\d{1,9})?)?\})\??")
+_ESCAPE_OR_CLASS = re.compile(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]")
+_GROUP_START = re.compile(r"\((?!\?)|\(\?:|\(\?P?<\w+>")
+_CODE_POINT = re.compile(r"(?a)[xuU]\{([\da-fA-F]{1,8})\}|x([\da-fA-F]{2})|u([\da-fA-F]{4})|U([\da-fA-F]{8})")
+
+# Anchors stand in an expression as these two references, until `_resolve_anchor` removes them.
+_START = Reference("^")
+_END = Reference("$")
 
 
 def choice_regex(choices: Iterable[str]) -> str:
-    """A regex for exactly these strings, escaped so that xgrammar and llguidance read it alike."""
-    escapes = str.maketrans(
-        {c: "\\" + c for c in "\\.^$|?*+()[]{}"} | {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
-    )
-    return "(" + "|".join(choice.translate(escapes) for choice in choices) + ")"
+    """A regex for exactly these strings."""
+    escapes = {character: "\\" + character for character in "\\.^$|?*+()[]{}"}
+    table = str.maketrans(escapes | {"\n": r"\n", "\r": r"\r", "\t": r"\t"})
+    return "(" + "|".join(choice.translate(table) for choice in choices) + ")"
 
 
-def rust_regex(pattern: str) -> str:
+def _rust_regex(pattern: str) -> str:
     """Escape what is plain text to a client, but an operator to llguidance's regex parser."""
     pieces = []
     in_class = False
@@ -31,3 +83,226 @@ def rust_regex(pattern: str) -> str:
             in_class = piece == "["
         pieces.append(piece)
     return "".join(pieces)
+
+
+def llguidance_pattern(pattern: str) -> str:
+    """A schema's `pattern`, for llguidance.
+
+    llguidance takes a class that has the control characters to have `"` and `\\` too, so `[^"]` would allow
+    a quote. A class without NUL is spared, so NUL is taken out of those that would be misread.
+    """
+    return _ESCAPE_OR_CLASS.sub(lambda match: _without_nul(match[0]), _rust_regex(pattern))
+
+
+def _without_nul(piece: str) -> str:
+    if not piece.startswith("["):
+        return piece
+    try:
+        members = _RegexReader(piece, _UNICODE_SPACES).read()
+    except RequestRejected:  # it has syntax that only llguidance reads, such as \p{L}
+        members = None
+    if isinstance(members, Characters):
+        if "\0" not in members or ('"' in members and "\\" in members):
+            return piece
+        if not piece.startswith("[^"):
+            others = characters(complement([*complement(members.ranges), (0, 0)]))
+            return piece if others == NOTHING else write_regex(others)
+    if not piece.startswith("[^") or piece.startswith(r"[^\x00"):
+        return piece
+    rest = piece.removeprefix("[^")
+    if rest.startswith(("]", "-")):
+        rest = "\\" + rest
+    return r"[^\x00" + rest
+
+
+def llguidance_regex(pattern: str) -> str:
+    """The regex for a whole reply, with `\\d`, `\\w` and `\\s` as ASCII. It fits between slashes."""
+    return regex_to_lark(_rust_regex(pattern), "dws")
+
+
+def read_regex(pattern: str) -> Expression:
+    """The texts that match in full. Raises `RequestRejected`."""
+    return _read(pattern, _ASCII_SPACES, padding=EMPTY)
+
+
+def read_schema_pattern(pattern: str, *, whole: bool = False) -> Expression:
+    """The strings that hold a match of a schema's `pattern`, or with `whole` those that match in full."""
+    padding = EMPTY if whole else repeat(ANY_CHARACTER)
+    return _read(pattern, _UNICODE_SPACES, padding)
+
+
+def _read(pattern: str, spaces: list[Range], padding: Expression) -> Expression:
+    expression = _RegexReader(pattern, spaces).read()
+    expression = _resolve_anchor(expression, _START, padding)
+    expression = _resolve_anchor(expression, _END, padding)
+    if any(isinstance(leaf, Reference) for leaf in leaves(expression)):
+        raise _refusal("an anchor that is not at its start or end is not supported")
+    return expression
+
+
+def _resolve_anchor(expression: Expression, anchor: Reference, padding: Expression) -> Expression:
+    """Remove the anchor from its edge of the expression, and pad that edge wherever it has no anchor."""
+    if expression == anchor:
+        return EMPTY
+    if anchor in leaves(expression):
+        if isinstance(expression, Alternation):
+            return either(*(_resolve_anchor(option, anchor, padding) for option in expression.parts))
+        if isinstance(expression, Concatenation):
+            parts = list(expression.parts)
+            edge = 0 if anchor == _START else -1
+            parts[edge] = _resolve_anchor(parts[edge], anchor, padding)
+            return sequence(*parts)
+    if anchor == _START:
+        return sequence(padding, expression)
+    return sequence(expression, padding)
+
+
+class _RegexReader:
+    def __init__(self, pattern: str, spaces: list[Range]) -> None:
+        self._pattern = pattern
+        self._position = 0
+        self._classes = {"d": _DIGITS, "w": _WORD, "s": spaces}
+
+    def read(self) -> Expression:
+        expression = self._alternatives(depth=0)
+        if self._take(")"):
+            raise _refusal("it has an unopened group")
+        return expression
+
+    def _alternatives(self, depth: int) -> Expression:
+        if depth > MAX_GROUP_DEPTH:
+            raise _refusal(f"it has more than {MAX_GROUP_DEPTH} nested parentheses")
+        options: list[list[Expression]] = [[]]
+        while self._peek() not in ("", ")"):
+            if self._take("|"):
+                options.append([])
+            else:
+                options[-1].append(self._quantified(self._atom(depth)))
+        return either(*(sequence(*option) for option in options))
+
+    def _quantified(self, atom: Expression) -> Expression:
+        """A lazy quantifier matches the same texts as a greedy one."""
+        match = self._match(_QUANTIFIER)
+        if match is None:
+            return atom
+        sign, least, comma, most = match.groups()
+        if sign:
+            return repeat(atom, *{"*": (0, None), "+": (1, None), "?": (0, 1)}[sign])
+        if not comma:
+            return repeat(atom, int(least), int(least))
+        if not most:
+            return repeat(atom, int(least))
+        if int(most) < int(least):
+            raise _refusal("its repetition counts are not in order")
+        return repeat(atom, int(least), int(most))
+
+    def _atom(self, depth: int) -> Expression:
+        if self._match(_GROUP_START):
+            group = self._alternatives(depth + 1)
+            if not self._take(")"):
+                raise _refusal("it has an unclosed group")
+            return group
+        if self._take("(?=", "(?!", "(?<=", "(?<!"):
+            raise _refusal("look-around is not supported")
+        if self._take("(?"):
+            raise _refusal("flags such as (?i) are not supported by xgrammar")
+        if self._take("^", r"\A"):
+            return _START
+        if self._take("$", r"\z", r"\Z"):
+            return _END
+        if self._take("."):
+            return characters(complement(ranges_of("\n")))
+        if self._take("["):
+            return self._character_class()
+        if self._take("*", "+", "?", "{"):
+            raise _refusal("a repetition operator is malformed or has nothing to repeat")
+        member = self._member()
+        if isinstance(member, str):
+            return sequence(member)
+        return characters(member)
+
+    def _character_class(self) -> Expression:
+        negated = self._take("^")
+        ranges: list[Range] = []
+        while not (ranges and self._take("]")):  # a `]` that comes first is a member
+            if not self._peek():
+                raise _refusal("it has an unclosed character class")
+            first = self._member()
+            if not isinstance(first, str):
+                ranges += first
+            elif self._peek(2) not in ("-]", "-") and self._take("-"):
+                last = self._member()
+                if not isinstance(last, str) or last < first:
+                    raise _refusal("it has an invalid character range")
+                ranges.append((ord(first), ord(last)))
+            else:
+                ranges += ranges_of(first)
+        if negated:
+            ranges = complement(ranges)
+        return characters(ranges)
+
+    def _member(self) -> str | list[Range]:
+        """One character, or a class such as `\\d`."""
+        if not self._take("\\"):
+            return self._next()
+        match = self._match(_CODE_POINT)
+        if match:
+            code = int("".join(match.groups("")), 16)
+            if code > LAST_CODE_POINT or 0xD800 <= code <= 0xDFFF:
+                raise _refusal(f"the escape \\{match[0]} is not a Unicode character")
+            return chr(code)
+        letter = self._next()
+        if not letter:
+            raise _refusal("it ends with a lone backslash")
+        if letter in self._classes:
+            return self._classes[letter]
+        if letter in "DWS":
+            return complement(self._classes[letter.lower()])
+        if letter in _CONTROLS:
+            return _CONTROLS[letter]
+        for name, letters in _UNSUPPORTED_ESCAPES.items():
+            if letter in letters:
+                raise _refusal(f"{name} such as \\{letter} are not supported by xgrammar")
+        if letter.isalnum():
+            raise _refusal(f"the escape \\{letter} is unknown")
+        return letter
+
+    def _peek(self, count: int = 1) -> str:
+        return self._pattern[self._position : self._position + count]
+
+    def _next(self) -> str:
+        character = self._peek()
+        self._position += 1
+        return character
+
+    def _take(self, *texts: str) -> bool:
+        for text in texts:
+            if self._pattern.startswith(text, self._position):
+                self._position += len(text)
+                return True
+        return False
+
+    def _match(self, syntax: re.Pattern[str]) -> re.Match[str] | None:
+        match = syntax.match(self._pattern, self._position)
+        if match:
+            self._position = match.end()
+        return match
+
+
+def _refusal(problem: str) -> RequestRejected:
+    return RequestRejected(f"The regex cannot be enforced: {problem}.")
+
+
+def write_regex(expression: Expression) -> str:
+    """In llguidance's syntax. The expression has no references."""
+    if isinstance(expression, Text):
+        return "".join(f"\\x{{{ord(character):x}}}" for character in expression.value)
+    if isinstance(expression, Characters):
+        return "[" + "".join(f"\\x{{{first:x}}}-\\x{{{last:x}}}" for first, last in expression.ranges) + "]"
+    if isinstance(expression, Concatenation):
+        return "".join(map(write_regex, expression.parts))
+    if isinstance(expression, Alternation):
+        return "(" + "|".join(map(write_regex, expression.parts)) + ")"
+    if isinstance(expression, Repetition):
+        return f"({write_regex(expression.part)}){{{expression.least},{expression.most or ''}}}"
+    raise TypeError(f"A regex cannot refer to the rule {expression.name}.")

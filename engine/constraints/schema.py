@@ -1,193 +1,195 @@
-"""Reducing a client's JSON Schema to the keywords that llguidance enforces.
+"""Reading a client's JSON Schema: each keyword is checked, and each reference is followed.
 
-References are resolved here, by reading the schema, so llguidance never sees an address.
+This is the first of the steps that `enforceable.py` lists. Annotations and unknown keywords end here.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
-from typing import Any, cast
-from urllib.parse import unquote
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from llguidance import LLMatcher
-
-from engine.constraints.narrowing import MAX_ITEMS, Schema, narrow
+from engine.constraints.pointers import follow, is_local
+from engine.constraints.probes import Probes
+from engine.constraints.regex import llguidance_pattern
 from engine.errors import RequestRejected
 
 MAX_DEPTH = 128  # subschemas inside one another, followed through references
 MAX_SUBSCHEMAS = 20_000
 MAX_REFERENCES = 1_000
-MAX_KEYS = 1_000  # in one object, which llguidance compiles in quadratic time
-# Entries in the whole schema.
-MAX_TOTALS = {"properties": 5_000, "required": 5_000, "allOf": 100, "patternProperties": 100, "format": 500}
-MAX_PATTERNS = 12  # that apply to one value, which llguidance intersects in exponential time
+MAX_ITEMS = 10_000  # each counted item costs a grammar rule
+MAX_STEPS = 1_000_000  # of combining and comparing subschemas, which can grow exponentially
 
-TYPE_SYNONYMS = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
-
-SHAPE = frozenset(
-    {"type", "enum", "const", "required", "properties", "additionalProperties", "$ref", "anyOf", "allOf"}
-    | {"items", "prefixItems", "additionalItems"}
-)
-ENFORCED = (
-    SHAPE
-    | {"minItems", "maxItems", "minProperties", "maxProperties"}
-    | {"oneOf", "patternProperties", "pattern", "format", "minLength", "maxLength", "multipleOf"}
-    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-)
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 UNENFORCEABLE = frozenset(
     {"not", "if", "uniqueItems", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"}
     | {"dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"}
 )
+LIMITS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 
 
-def enforceable_schema(schema: object) -> Schema:
-    """What to give llguidance. Raises `RequestRejected`, naming any keyword that cannot be enforced."""
-    rewriter = _Rewriter(schema, ENFORCED, relaxed=False)
-    return narrow(rewriter.rewrite(), rewriter.written)
+def _is_number(value: object) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
-def relax_schema(schema: Schema) -> Schema:
-    """A copy without annotations and without what cannot be enforced, so that it allows at least as much.
-
-    It compiles the schema, so call it in a thread. Raises `RequestRejected` if the schema is malformed.
-    """
-    relaxed = _Rewriter(schema, ENFORCED, relaxed=True).rewrite()
-    return relaxed if _compiles(relaxed) else _Rewriter(schema, SHAPE, relaxed=True).rewrite()
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value == int(value)
 
 
-class _Rewriter:
-    def __init__(self, root: object, kept: frozenset[str], relaxed: bool) -> None:
+def _is_type(value: object) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return bool(names) and all(name in TYPES for name in names)
+
+
+def _is_strings(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _is_a(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, kinds)
+
+
+# Each keyword that takes effect, and what its value must look like.
+_WELL_FORMED: dict[str, Callable[[Any], bool]] = {
+    "type": _is_type,
+    "const": _is_a(object),
+    "required": _is_strings,
+    "multipleOf": lambda value: _is_number(value) and value > 0,
+    **dict.fromkeys(("$ref", "pattern", "format"), _is_a(str)),
+    **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf", "prefixItems"), _is_a(list)),
+    **dict.fromkeys(("properties", "patternProperties"), _is_a(dict)),
+    **dict.fromkeys(("additionalProperties", "items"), _is_a(dict, bool)),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _is_number),
+    **dict.fromkeys(LIMITS, _is_count),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Subschema:
+    """A schema object whose keywords are well formed. Each schema inside it, `$ref` too, is a `Subschema`."""
+
+    path: str
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+
+class Context:
+    """What the steps share while they work on one schema."""
+
+    def __init__(self, relaxed: bool) -> None:
+        self.relaxed = relaxed
+        self.dropped: dict[str, None] = {}  # each keyword that a relaxed schema lost, and where, in order
+        self.probes = Probes()
+        self._steps = 0
+
+    def refuse(self, keyword: str, path: str, problem: str) -> None:
+        """Raise `RequestRejected`, unless the schema is relaxed. Then the caller must drop the keyword."""
+        place = f"'{keyword}' at {path[-60:]}"
+        if not self.relaxed:
+            raise RequestRejected(f"The JSON schema's {place} {problem}.")
+        self.dropped[place] = None
+
+    def spend(self, steps: int = 1) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise RequestRejected("The JSON schema is too complex: its parts combine in too many ways.")
+
+
+def read_schema(root: object, context: Context) -> Subschema:
+    return _SchemaReader(root, context).subschema(root, "#", depth=0)
+
+
+class _SchemaReader:
+    def __init__(self, root: object, context: Context) -> None:
         self._root = root
-        self._kept = kept
-        self._relaxed = relaxed
-        self._names: dict[str, str] = {}  # reference -> its name in `_definitions`
-        self._definitions: Schema = {}
-        self.written: list[Schema] = []
-        self._totals = dict.fromkeys(MAX_TOTALS, 0)
-        self._patterns: dict[int, int] = {}  # by the id of a written schema
-        self._visited = 0
+        self._context = context
+        self._referred: dict[str, Subschema] = {}
+        self._count = 0
 
-    def rewrite(self) -> Schema:
-        root = self._schema(self._root, "#", 0)
-        if root is False:
-            raise RequestRejected("The JSON schema allows no value.")
-        if root is True:
-            return {}
-        if self._definitions:
-            root["$defs"] = self._definitions
-        return root
-
-    def _schema(self, schema: object, path: str, depth: int) -> Schema | bool:
-        self._visited += 1
-        if depth > MAX_DEPTH or self._visited > MAX_SUBSCHEMAS or len(self._names) > MAX_REFERENCES:
-            raise RequestRejected("The JSON schema is too large or nests too deeply.")
-        if isinstance(schema, bool):
-            return schema
-        if not isinstance(schema, dict):
-            raise RequestRejected(f"The JSON schema is not valid: {path[-100:]} must be a schema object.")
-        result = {}
-        for keyword, value in (_tidied(schema) if self._relaxed else schema).items():
-            if keyword == "oneOf" and self._relaxed:
-                keyword = "anyOf"
-            self._count(keyword, value)
-            if self._keeps(keyword, value, path):
-                result[keyword] = self._value(keyword, value, f"{path}/{keyword}", depth + 1)
-        if self._relaxed and "patternProperties" in schema and "patternProperties" not in result:
-            result.pop("additionalProperties", None)  # which would now forbid the keys that matched
-        if result.keys() == {"allOf"} and isinstance(only := result["allOf"], list) and len(only) == 1:
-            return cast("Schema | bool", only[0])  # how older generators put a description beside a `$ref`
-        self._count_patterns(result, path)
-        self.written.append(result)
+    def subschema(self, schema: object, path: str, depth: int) -> Subschema:
+        result = Subschema(path)
+        self._fill(result, schema, depth)
         return result
 
-    def _count(self, keyword: str, value: object) -> None:
-        entries = len(value) if isinstance(value, dict | list) else 1
-        if keyword in MAX_TOTALS and (keyword, entries) != ("allOf", 1):
-            self._totals[keyword] += entries
-            if entries > MAX_KEYS or self._totals[keyword] > MAX_TOTALS[keyword]:
-                raise RequestRejected(
-                    f"The JSON schema is too large: it has too many entries in '{keyword}'."
-                )
+    def _fill(self, result: Subschema, schema: object, depth: int) -> None:
+        self._count += 1
+        if depth > MAX_DEPTH or self._count > MAX_SUBSCHEMAS or len(self._referred) > MAX_REFERENCES:
+            raise RequestRejected("The JSON schema is too large or nests too deeply.")
+        if schema is False:
+            result.keywords["anyOf"] = []
+        elif isinstance(schema, dict):
+            for keyword, value in _in_current_draft(schema).items():
+                problem = self._problem(keyword, value)
+                if problem:
+                    self._context.refuse(keyword, result.path, problem)
+                elif keyword in _WELL_FORMED:
+                    result.keywords[keyword] = self._read(keyword, value, result.path, depth + 1)
+            if "patternProperties" in schema and "patternProperties" not in result.keywords:
+                result.keywords.pop("additionalProperties", None)  # it would forbid the keys that matched
+        elif schema is not True:
+            self._context.refuse("subschema", result.path, "must be a schema object")
 
-    def _count_patterns(self, schema: Schema, path: str) -> None:
-        """At most how many patterns can meet in one string, in this schema or below it."""
+    def _problem(self, keyword: str, value: Any) -> str:
+        """Why the keyword cannot be kept, or ""."""
+        if keyword in UNENFORCEABLE and not _says_nothing(keyword, value):
+            return "cannot be enforced"
+        if keyword not in _WELL_FORMED:
+            return ""
+        if not _WELL_FORMED[keyword](value):
+            return f"has the invalid value {value!r:.60}"
+        if keyword == "$ref" and not is_local(value):
+            return "must point into the same schema, as '#/$defs/name' does"
+        if keyword == "$ref" and follow(self._root, value) is None:
+            return f"points to nothing: {value!r:.100}"
+        if keyword == "minItems" and value > MAX_ITEMS:
+            return f"is over {MAX_ITEMS}"
+        if keyword == "pattern":
+            return self._pattern_problem(value)
+        if keyword == "patternProperties":
+            return next(filter(None, map(self._pattern_problem, value)), "")
+        return ""
 
-        def counts(*keywords: str) -> Iterator[int]:
-            for value in map(schema.get, keywords):
-                members = (
-                    value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-                )
-                yield from (self._patterns.get(id(inner), 0) for inner in (value, *members))
+    def _pattern_problem(self, pattern: str) -> str:
+        try:
+            probe = self._context.probes.of({"type": "string", "pattern": llguidance_pattern(pattern)})
+        except RequestRejected:
+            return "ends with a lone backslash"
+        if probe.problem and not probe.allows_nothing:
+            return f"cannot be enforced: {probe.problem}"
+        return ""
 
-        target = self._definitions.get(schema.get("$ref", "").rpartition("/")[2])
-        inside = counts("properties", "patternProperties", "additionalProperties", "items", "prefixItems")
-        total = max("pattern" in schema, *inside) + self._patterns.get(id(target), 0)
-        total += sum(counts("allOf")) + max(counts("anyOf")) + max(counts("oneOf"))
-        if total > MAX_PATTERNS:
-            raise RequestRejected(f"The JSON schema applies too many 'pattern' keywords at {path[-100:]}.")
-        self._patterns[id(schema)] = total
-
-    def _keeps(self, keyword: str, value: Any, path: str) -> bool:
-        if keyword == "format":  # an annotation in JSON Schema, so an unknown one is no fault
-            return keyword in self._kept and _accepted({"type": "string", "format": value})
-        if keyword == "pattern" and self._relaxed:
-            return keyword in self._kept and _compiles({"type": "string", "pattern": value})
-        if keyword == "$ref" and not (isinstance(value, str) and value[:2] in ("#", "#/")):
-            problem = "must point into the same schema, as '#/$defs/name' does"
-        elif keyword == "minItems" and isinstance(value, int | float) and value > MAX_ITEMS:
-            problem = f"is over {MAX_ITEMS}"
-        elif keyword in UNENFORCEABLE and not _says_nothing(keyword, value):
-            problem = "cannot be enforced"
-        else:
-            return keyword in self._kept
-        if self._relaxed:
-            return False
-        raise RequestRejected(f"The JSON schema's '{keyword}' at {path[-100:]} {problem}.")
-
-    def _value(self, keyword: str, value: Any, path: str, depth: int) -> Any:
+    def _read(self, keyword: str, value: Any, parent: str, depth: int) -> Any:
+        path = f"{parent}/{keyword}"
         if keyword == "$ref":
             return self._reference(value, depth)
-        if keyword in ("properties", "patternProperties") and isinstance(value, dict):
-            return {key: self._schema(inner, f"{path}/{key}", depth) for key, inner in value.items()}
-        if keyword in ("anyOf", "allOf", "oneOf", "prefixItems", "items") and isinstance(value, list):
-            return [self._schema(inner, f"{path}/{i}", depth) for i, inner in enumerate(value)]
-        if keyword in ("items", "additionalItems", "additionalProperties"):
-            return self._schema(value, path, depth)
+        if keyword in ("properties", "patternProperties"):
+            return {key: self.subschema(inner, f"{path}/{key}", depth) for key, inner in value.items()}
+        if keyword in ("anyOf", "allOf", "oneOf", "prefixItems"):
+            return [self.subschema(inner, f"{path}/{i}", depth) for i, inner in enumerate(value)]
+        if keyword in ("items", "additionalProperties"):
+            return self.subschema(value, path, depth)
+        if keyword in LIMITS:
+            return int(value)
         return value
 
-    def _reference(self, reference: str, depth: int) -> str:
-        if reference not in self._names:
-            name = self._names[reference] = f"d{len(self._names)}"
-            self._definitions[name] = self._schema(_follow(self._root, reference), reference, depth)
-        return f"#/$defs/{self._names[reference]}"
+    def _reference(self, reference: str, depth: int) -> Subschema:
+        if reference not in self._referred:
+            self._referred[reference] = Subschema(reference)  # before it is filled, for recursive uses
+            self._fill(self._referred[reference], follow(self._root, reference), depth)
+        return self._referred[reference]
 
 
-def _tidied(schema: Schema) -> Schema:
-    """Without the slips of generators: Go's null and PHP's `[]` for nothing, and other languages' types."""
-    tidy = {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
-    if tidy.get("properties") == []:
-        tidy["properties"] = {}
-    if isinstance(name := tidy.get("type"), str):
-        tidy["type"] = TYPE_SYNONYMS.get(name.lower(), name.lower())
-    return tidy
-
-
-def _follow(target: Any, reference: str) -> object:
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target[int(key) if isinstance(target, list) else key]
-    except (LookupError, TypeError, ValueError):
-        raise RequestRejected(f"The JSON schema's '$ref' {reference[:100]!r} points to nothing.") from None
-    return target
+def _in_current_draft(schema: dict[str, Any]) -> dict[str, Any]:
+    """Older drafts write a tuple as a list in `items`, and an exclusive bound as a boolean."""
+    current = dict(schema)
+    additional_items = current.pop("additionalItems", True)
+    if isinstance(current.get("items"), list):
+        current["prefixItems"] = current["items"]
+        current["items"] = additional_items
+    for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(current.get(exclusive), bool) and current.pop(exclusive) and inclusive in current:
+            current[exclusive] = current.pop(inclusive)
+    return current
 
 
 def _says_nothing(keyword: str, value: object) -> bool:
@@ -196,14 +198,3 @@ def _says_nothing(keyword: str, value: object) -> bool:
     if keyword == "propertyNames" and value == {"type": "string"}:
         return True
     return keyword not in ("not", "if", "contains") and value in (True, {})
-
-
-def _compiles(schema: Schema) -> bool:
-    try:
-        return _accepted(enforceable_schema(schema))
-    except RequestRejected:
-        return False
-
-
-def _accepted(schema: Schema) -> bool:
-    return not LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}")

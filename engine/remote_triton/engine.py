@@ -16,6 +16,7 @@ from tritonclient.grpc import InferRequestedOutput
 from tritonclient.grpc.aio import InferenceServerClient
 
 from engine.config import EngineConfig
+from engine.constraints.check import prepare_request
 from engine.errors import EngineError, EngineUnavailable, RequestRejected
 from engine.protocol import Description, Feature, Report, Request, Sampling
 from engine.remote_triton.address import Address
@@ -78,6 +79,7 @@ class TritonEngine:
             found.features() if found else FEATURES,
             config.max_batch_size or DEFAULT_BATCH_SIZE,
             text_level=bool(found and found.text_level),
+            grammar_backend="xgrammar",
         )
         self._description = description if found else None
         return description
@@ -120,6 +122,7 @@ class TritonEngine:
     async def _run(self, call: Call, backend: Backend, request: Request) -> None:
         responses = None
         try:
+            request = await prepare_request(request, self.description.grammar_backend)
             responses = self._client.stream_infer(_once(_message(backend, request)))
             await _relay(responses, backend.reader(request), call)
         except grpc.RpcError as error:

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from engine.constraints.check import prepare_request
 from engine.errors import EngineError, EngineUnavailable
-from engine.protocol import Request, Step
+from engine.protocol import GrammarBackend, Request, Step
 from engine.stream import Stream
 from engine.threads import in_daemon_thread
-from engine.trtllm.constraints import ConstraintChecker
 from engine.trtllm.failures import FailureReader
 from engine.trtllm.submission import Submitter
 
@@ -38,7 +38,9 @@ class LlmThread:
     A `Stream` only names a request here. Its methods are called by whoever receives the batches.
     """
 
-    def __init__(self, submitter: Submitter, failures: FailureReader, constraints: ConstraintChecker) -> None:
+    def __init__(
+        self, submitter: Submitter, failures: FailureReader, grammar_backend: GrammarBackend
+    ) -> None:
         import uvloop  # Windows has no uvloop, and `--engine auto` imports this package there too.
 
         self.send_batch: Callable[[Batch], object] = lambda batch: None  # called on this thread
@@ -52,7 +54,7 @@ class LlmThread:
 
         self._submitter = submitter
         self._failures = failures
-        self._constraints = constraints
+        self._grammar_backend = grammar_backend
         self._tasks: dict[Stream, asyncio.Task[None]] = {}
         self._batch: Batch = []
         self._finished_result: Any = None  # see `probe`
@@ -124,8 +126,8 @@ class LlmThread:
             self._batch.append((stream, outcome))
 
         try:
-            if request.constraint:
-                await self._constraints.check(request.constraint)
+            # The engine compiles grammars inside its step, where a bad one may fail every running request.
+            request = await prepare_request(request, self._grammar_backend)
             await self._generate(request, hand_over)
         except EngineError as error:
             hand_over(error)

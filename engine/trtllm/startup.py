@@ -22,7 +22,6 @@ from engine.threads import in_daemon_thread
 from engine.trtllm import probes
 from engine.trtllm.adapter import TrtllmEngine
 from engine.trtllm.checkpoint import check_checkpoint
-from engine.trtllm.constraints import ConstraintChecker
 from engine.trtllm.exit_guard import force_exit_if_stuck, require_exit_hook
 from engine.trtllm.failures import FailureReader
 from engine.trtllm.features import CONSTRAINT_KINDS, detect
@@ -68,7 +67,7 @@ def _start(config: EngineConfig, options: LlmOptions, tokenizer: PreTrainedToken
             library, llm, abilities, config.vocab_size, config.adapters, tokenizer.eos_token_id
         )
         failures = FailureReader(library, llm, options.limits.context_parallel_size)
-        thread = LlmThread(submitter, failures, ConstraintChecker(backend))
+        thread = LlmThread(submitter, failures, backend or "xgrammar")
         on_failure.callback(thread.stop)
 
         probes.warm_up(thread)

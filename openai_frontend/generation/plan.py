@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from engine.protocol import Request, Sampling
 from openai_frontend.errors import InvalidRequest
-from openai_frontend.generation.constraints import build_constraint, is_constrained
+from openai_frontend.generation.constraints import build_constraint, is_constrained, tidy_tools
 from openai_frontend.generation.job import Job
 from openai_frontend.generation.prompts import TokenizedPrompt, fitting_prompts
 from openai_frontend.models.conversation import Conversation
@@ -26,7 +26,7 @@ class Plan:
     model: GeneratingModel
     prompts: list[TokenizedPrompt]
     requests: list[Request]  # one for each choice: all of the first prompt's, then the next one's
-    tools: Sequence[Tool]  # that may be called
+    tools: Sequence[Tool]  # that may be called, with tidy schemas
     prompt_tail: str
     parsed: bool  # the output may hold reasoning or calls
     hidden_ids: frozenset[int]  # tokens that give no text
@@ -50,6 +50,7 @@ def make_plan(
     prompts = fitting_prompts(job, model, salt)
     chat = isinstance(job.input, Conversation)
     tail = _prompt_tail(job, model, prompts[0])
+    tools = tidy_tools(tools)
     constraint = None
     if is_constrained(job, tools):
         constraint = build_constraint(job, model, tools, tail)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from engine.constraints.tidy import tidy_schema
 from tool_parsers import Arguments, CallEnd, CallStart, OutputParser, Reasoning, Text, Tool, choose_syntax
 from tool_parsers.formats import SIGNS
 from tool_parsers.output import merged
@@ -43,7 +44,7 @@ class Parsed:
 def case_setup(case):
     syntax = choose_syntax(None, (), case["format"], "think" if case["reasoning"] else "auto")
     functions = [tool["function"] for tool in case["tools"] or ()]
-    tools = [Tool(f["name"], f.get("description"), f.get("parameters")) for f in functions]
+    tools = [Tool(f["name"], f.get("description"), tidy_schema(f.get("parameters") or {})) for f in functions]
     return syntax, tools, "<think>\n" if case["reasoning"] == "think_open" else ""
 
 

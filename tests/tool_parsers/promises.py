@@ -3,6 +3,7 @@
 import json
 import re
 
+from engine.constraints.tidy import tidy_schema
 from tests.tool_parsers.parsing import exact, parse_every_way
 from tool_parsers import Tool, choose_syntax
 from tool_parsers.formats import FAMILIES, Pairs, literals
@@ -16,7 +17,7 @@ PROPERTIES = {
     "m": {"type": ["string", "null"]},
     "u": {"anyOf": [{"type": "string"}, {"type": "integer"}, {"$ref": "#"}]},
 }
-TOOLS = [Tool("f", parameters={"type": "object", "properties": PROPERTIES}), Tool("g")]
+TOOLS = [Tool("f", parameters=tidy_schema({"type": "object", "properties": PROPERTIES})), Tool("g")]
 SYNTAXES = [choose_syntax(None, (), name, "think") for name in FAMILIES] + [
     choose_syntax("[THINK][/THINK]", (), "mistral")
 ]

@@ -5,6 +5,9 @@ import random
 
 import pytest
 
+from engine.constraints.check import prepare_constraint
+from engine.constraints.tidy import tidy_schema
+from engine.protocol import Constraint
 from tests.tool_parsers.parsing import WRITTEN, exact, parse, syntax_for
 from tool_parsers import Tool, output_grammar
 from tool_parsers.writing import write_calls
@@ -53,10 +56,11 @@ def compiled(syntax, tools=TOOLS, tail="", required=False, parallel=True, answer
     import xgrammar
 
     tag = output_grammar(syntax, tail, tools, required=required, parallel=parallel, answer=answer)
+    prepared = prepare_constraint(Constraint("structural_tag", json.dumps(tag)), "xgrammar")
     vocabulary = xgrammar.TokenizerInfo(
         [bytes([byte]) for byte in range(256)] + [b"<eos>"], stop_token_ids=[256]
     )
-    return xgrammar.GrammarCompiler(vocabulary, max_threads=1).compile_structural_tag(json.dumps(tag))
+    return xgrammar.GrammarCompiler(vocabulary, max_threads=1).compile_structural_tag(prepared.source)
 
 
 def acceptor(*args, **options):
@@ -181,7 +185,10 @@ def test_a_recursive_schema_compiles(label):
     syntax = syntax_for(label)
     schema = {"type": "object", "properties": {"n": {"type": "integer"}, "kids": {"items": {"$ref": "#"}}}}
     schema["properties"]["kids"]["type"] = "array"
-    tools, tree = [Tool("tree", parameters=schema)], {"n": 1, "kids": [{"n": 2, "kids": [{"n": 3}]}]}
+    tools, tree = (
+        [Tool("tree", parameters=tidy_schema(schema))],
+        {"n": 1, "kids": [{"n": 2, "kids": [{"n": 3}]}]},
+    )
     text = write_calls(syntax.form, [("tree", tree)])
     accepts = acceptor(syntax, tools, required=True)
     assert accepts(text)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from engine.constraints.tidy import tidy_schema
 from tests.tool_parsers import promises
 from tests.tool_parsers.parsing import parse, syntax_for
 from tool_parsers import Tool, output_grammar
@@ -77,7 +78,7 @@ def test_valid_json_arguments_pass_through_byte_for_byte(value, ascii_only, inde
 @given(nested(SCALARS | st.sampled_from(WORDS), st.sampled_from([*KEYWORDS, "a"])))
 def test_no_schema_makes_a_parser_or_a_grammar_raise(junk):
     for schema in ({"properties": {"a": junk}}, junk if isinstance(junk, dict) else {"properties": junk}):
-        tools = [Tool("f", parameters=schema)]
+        tools = [Tool("f", parameters=tidy_schema(schema))]
         for label in ("qwen3_coder", "gemma4", "pythonic", "hermes"):
             syntax = syntax_for(label)
             parsed = parse(syntax, tools, "", [write_calls(syntax.form, [("f", {"a": "text"})])])
@@ -95,6 +96,6 @@ def test_deep_nesting_is_closed_at_a_depth_that_clients_can_read(syntax):
 @each_syntax
 def test_a_schema_that_multiplies_gives_a_bounded_grammar(syntax):
     schema = {"type": "object", "properties": {f"p{number}": {"$ref": "#"} for number in range(8)}}
-    tools = [Tool("f", parameters=schema)]
+    tools = [Tool("f", parameters=tidy_schema(schema))]
     grammar = output_grammar(syntax, "", tools, required=True, parallel=True, answer=None)
     assert len(json.dumps(grammar)) < 2_000_000

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from engine.constraints.regex import choice_regex
 from openai_frontend.api.common.validation import WHOLE, Count, Integer, Items, Positive, Schema
 from openai_frontend.errors import InvalidRequest, missing, unsupported
 from openai_frontend.generation.job import Options, OutputFormat
@@ -200,8 +201,6 @@ def _response_format(wanted: ResponseFormat) -> OutputFormat:
 
 
 def _structured_outputs(wanted: StructuredOutputs) -> list[OutputFormat]:
-    from engine.constraints.check import choice_regex
-
     param = "structured_outputs"
     formats = []
     if wanted.json_ is not None:

@@ -2,13 +2,17 @@
 
 import copy
 import json
+import logging
 
 import pytest
 
-from engine.constraints.check import check_constraint, relax_schema
+from engine.constraints.check import prepare_constraint, relax_schema
+from engine.constraints.tidy import tidy_schema
 from engine.errors import RequestRejected
 from engine.protocol import Constraint
 from tests.engine.constraints.following import schema, structural
+
+each_backend = pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
 
 UNENFORCEABLE = {
     "not": {"not": {"type": "null"}},
@@ -25,34 +29,71 @@ UNENFORCEABLE = {
 }
 
 
-def refusal(constraint):
+def refusal(constraint, backend):
     with pytest.raises(RequestRejected) as refused:
-        check_constraint(constraint)
+        prepare_constraint(constraint, backend)
     message = str(refused.value)
     assert len(message) < 300 and "\n" not in message
     return message
 
 
+@each_backend
 @pytest.mark.parametrize("name", UNENFORCEABLE)
-def test_what_cannot_be_enforced_is_refused_by_name_or_relaxed(name):
+def test_what_cannot_be_enforced_is_refused_by_name_or_relaxed(name, backend):
     properties = {"x": UNENFORCEABLE[name], "y": {"enum": [1]}}
     whole = {"type": "object", "properties": properties, "required": ["x"]}
     before = copy.deepcopy(whole)
-    assert name in refusal(schema(whole))
-    relaxed = relax_schema(whole)
-    check_constraint(schema(relaxed))
+    assert name in refusal(schema(whole), backend)
+    relaxed = relax_schema(whole, backend)
+    prepare_constraint(schema(relaxed), backend)
     assert relaxed["properties"]["y"] == {"enum": [1]} and relaxed["required"] == ["x"]
     assert whole == before
 
 
-def test_relaxing_keeps_what_can_be_enforced():
+@each_backend
+def test_relaxing_keeps_what_can_be_enforced_and_logs_the_rest(backend, caplog):
     kept = {"type": "string", "pattern": "^a", "maxLength": 9}
-    properties = {"not": kept | {"title": "T"}, "b": {"pattern": "(?=a)", "minLength": 1}}
-    assert relax_schema({"properties": properties}) == {"properties": {"not": kept, "b": {"minLength": 1}}}
+    properties = {
+        "not": kept | {"title": "T"},
+        "b": {"type": "string", "pattern": "(?=a)", "minLength": 1},
+        "c": {"type": "array", "items": {"type": "null"}, "enum": ["x"]},
+    }
+    with caplog.at_level(logging.INFO):
+        relaxed = relax_schema({"properties": properties}, backend)
+    assert relaxed["properties"] == {
+        "not": kept,
+        "b": {"type": "string", "minLength": 1},
+        "c": {"type": "array", "items": {"type": "null"}},
+    }
+    assert "'pattern' at #/properties/b" in caplog.text and "'enum' at #/properties/c" in caplog.text
 
 
-def test_a_schema_cannot_set_llguidance_options():
-    assert "oneOf" in refusal(schema(UNENFORCEABLE["oneOf"] | {"x-guidance": {"coerce_one_of": True}}))
+@each_backend
+def test_a_schema_cannot_set_llguidance_options(backend):
+    coerced = UNENFORCEABLE["oneOf"] | {"x-guidance": {"coerce_one_of": True}}
+    assert "oneOf" in refusal(schema(coerced), backend)
+
+
+@each_backend
+def test_options_that_overlap_through_an_optional_key_are_refused(backend):
+    needs_a = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+    lists_b = {"type": "object", "properties": {"b": {"type": "string"}}}
+    assert "'oneOf'" in refusal(schema({"oneOf": [needs_a, lists_b]}), backend)
+
+
+def test_each_backend_refuses_only_what_it_cannot_enforce_itself():
+    sevens = schema({"type": "integer", "multipleOf": 7})
+    prepare_constraint(sevens, "llguidance")
+    assert "'multipleOf'" in refusal(sevens, "xgrammar")
+    huge = schema({"const": 2**53 + 1})
+    prepare_constraint(huge, "xgrammar")
+    assert "'enum'" in refusal(huge, "llguidance")
+
+
+def test_a_constraint_is_prepared_once():
+    assert prepare_constraint(schema({"const": 1}), "xgrammar") is prepare_constraint(
+        schema({"const": 1}), "xgrammar"
+    )
 
 
 def grammar(source):
@@ -68,14 +109,17 @@ BAD = {
     "nests too deeply": Constraint("json_schema", "[" * 100_000),
     "must be a schema object": schema({"properties": {"a": "string"}}),
     "strng": schema({"type": "strng"}),
-    "minimum (5)": schema({"type": "integer", "minimum": 5, "maximum": 1}),
+    "between 'minimum' and 'maximum'": schema({"type": "integer", "minimum": 5, "maximum": 1}),
     "allows no value": schema(False),
-    "allows no output": schema({"$ref": "#"}),
+    "schema allows no value": schema({"$ref": "#"}),
+    "must contain itself": schema({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}),
+    "allows no output": Constraint("regex", r"a[^\s\S]"),
+    "'loop' derives no text": grammar('root ::= "a" | "b" loop\nloop ::= "c" loop'),
     "points to nothing": schema({"$ref": "#/$defs/missing"}),
     "surrogates": schema({"const": "\ud800"}),
     "too large or nests": schema({"$ref": "#/$defs/a0", "$defs": CHAIN}),
     "entries in 'properties'": schema({"properties": {str(i): {} for i in range(1001)}}),
-    "too many 'pattern'": schema({"allOf": [{"items": {"pattern": f"{i}.{{20}}"}} for i in range(32)]}),
+    "'pattern'": schema({"allOf": [{"items": {"pattern": f"{i}.{{20}}"}} for i in range(32)]}),
     "longer than": Constraint("regex", "a" * 1_000_001),
     "unclosed group": Constraint("regex", "(a"),
     "backreferences": Constraint("regex", r"(a)\1"),
@@ -99,9 +143,10 @@ BAD = {
 }
 
 
+@each_backend
 @pytest.mark.parametrize("words", BAD)
-def test_a_bad_constraint_gets_a_short_clear_message(words):
-    assert words in refusal(BAD[words])
+def test_a_bad_constraint_gets_a_short_clear_message(words, backend):
+    assert words in refusal(BAD[words], backend)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +160,7 @@ def test_a_bad_constraint_gets_a_short_clear_message(words):
     ids=["doubling", "stars", "rules", "optional"],
 )
 def test_grammars_that_would_stall_or_crash_llguidance_are_refused(source):
-    assert "too complex" in refusal(grammar(source))
+    assert "too complex" in refusal(grammar(source), "llguidance")
 
 
 def find_schemas(value):
@@ -129,12 +174,15 @@ def find_schemas(value):
             yield from find_schemas(member)
 
 
-def test_every_schema_that_real_clients_send_is_accepted(shared):
+@each_backend
+def test_every_schema_that_real_clients_send_is_accepted(shared, backend):
     lines = (shared / "clients" / "requests.jsonl").read_text().splitlines()
     found = list(find_schemas([json.loads(line) for line in lines]))
     assert {"parameters", "input_schema", "schema"} == {key for key, _ in found}
     for key, value in found:
-        check_constraint(schema(value if key == "schema" else relax_schema(value)))
+        if key != "schema":
+            value = relax_schema(tidy_schema(value), backend)
+        prepare_constraint(schema(value), backend)
 
 
 def test_a_tools_schema_may_have_the_slips_of_generators():
@@ -143,14 +191,26 @@ def test_a_tools_schema_may_have_the_slips_of_generators():
         "b": {"type": "list", "items": None},
         "c": {"type": "dict", "properties": []},
         "d": {"const": None},
+        "e": {"type": ["str", None]},
+        "f": {"type": "int", "nullable": True},
+        "g": {"$ref": "#/definitions/x", "nullable": True},
     }
-    relaxed = relax_schema({"type": "object", "properties": properties, "required": None})
-    assert relaxed == {
+    original = {
+        "type": "object",
+        "properties": properties,
+        "required": None,
+        "definitions": {"x": {"type": "bool"}},
+    }
+    assert tidy_schema(original) == {
+        "$defs": {"d0": {"type": "boolean"}},
         "type": "object",
         "properties": {
             "a": {"type": "string"},
             "b": {"type": "array"},
             "c": {"type": "object", "properties": {}},
             "d": {"const": None},
+            "e": {"type": ["string", "null"]},
+            "f": {"type": ["integer", "null"]},
+            "g": {"anyOf": [{"$ref": "#/$defs/d0"}, {"type": "null"}]},
         },
     }

@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from engine.constraints.check import choice_regex
+from engine.constraints.regex import choice_regex
 from engine.errors import EngineError, RequestRejected
 from engine.protocol import Constraint
 from tests.engine.constraints.following import Writer, schema, structural, writer

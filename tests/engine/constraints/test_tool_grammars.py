@@ -64,7 +64,9 @@ class Case:
         self.syntax, self.mode = syntax_of(name, form, reasoning), mode
         self.channels = self.syntax.family.channels
         names = ["get"] if mode == "named" else list(SCHEMAS)
-        self.tools = [Tool(name, None, relax_schema(SCHEMAS[name]), strict=True) for name in names]
+        self.tools = [
+            Tool(name, None, relax_schema(SCHEMAS[name], "llguidance"), strict=True) for name in names
+        ]
         self.calls = CALLS[:1] if mode == "named" or self.channels else CALLS
         self.required = mode in ("required", "named")
         answer = {"type": "json_schema", "json_schema": ANSWER} if mode == "answer" else None

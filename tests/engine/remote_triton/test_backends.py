@@ -93,11 +93,11 @@ async def test_features_follow_the_tensors_and_parameters(pair):
         await say(plain, frequency_penalty=1.0, constraint=Constraint("regex", "a"))
 
     standin, guided = pair("ensemble", guided_decoding_backend="xgrammar")
-    await say(guided, constraint=Constraint("grammar", 'root ::= "a"'))
+    await say(guided, constraint=Constraint("regex", "a"))
     sent = standin.requests[-1]
     assert (sent["guided_decoding_guide_type"], sent["guided_decoding_guide"]) == (
         "ebnf_grammar",
-        'root ::= "a"',
+        'root ::= "a"\n',
     )
 
 

@@ -2,15 +2,17 @@
 
 import json
 import threading
+from importlib import import_module
 
 import pytest
 
+from engine.constraints.check import MAX_SOURCE_LENGTH
 from engine.errors import EngineError, RequestRejected
 from engine.protocol import Constraint
-from engine.trtllm import constraints, llm_thread
+from engine.trtllm import llm_thread
 from engine.trtllm.results import NOT_IN_TOP
 from tests.support.conformance import collect
-from tests.support.models import SMOL, model_folder
+from tests.support.models import SMOL, hf_tokenizer, model_folder
 from tests.support.trtllm_standin.rig import CONTEXT, EOS, PROMPT, VOCAB, endless, request, until
 
 old = pytest.mark.parametrize("profile", ["1.2"])
@@ -199,7 +201,7 @@ async def test_cached_tokens_are_counted_for_each_salt(start):
         {"stop_token_ids": (VOCAB,)},
         {"adapter": "unknown"},
         {"top_k": -1, "temperature": 1.0},
-        {"constraint": Constraint("regex", "a" * (constraints.MAX_CHARACTERS + 1))},
+        {"constraint": Constraint("regex", "a" * (MAX_SOURCE_LENGTH + 1))},
         {"constraint": Constraint("regex", "a"), "min_tokens": 2, "stop_token_ids": (900,)},
     ],
     ids=lambda bad: "+".join(bad),
@@ -226,6 +228,7 @@ async def test_a_late_error_fails_one_request(start):
         ("xgrammar", "grammar", "start: 'a'"),
         ("xgrammar", "json_schema", '{"type": "nothing"}'),
         ("xgrammar", "json_schema", "{"),
+        ("xgrammar", "grammar", 'root ::= "a" | "b" loop\nloop ::= "c" loop'),
         ("xgrammar", "structural_tag", json.dumps({"structures": [], "triggers": []})),
         ("llguidance", "regex", "(a"),
         ("llguidance", "json_schema", '{"type": "nothing"}'),
@@ -236,31 +239,19 @@ async def test_a_late_error_fails_one_request(start):
 @old
 async def test_a_constraint_that_would_not_be_enforced_is_refused_beforehand(start, backend, kind, source):
     rig = start(llm_options={"guided_decoding_backend": backend})
-    with pytest.raises(RequestRejected, match=kind) as failure:
+    with pytest.raises(RequestRejected, match=f"(?i){kind.replace('_', '.')}") as failure:
         await rig.run(constraint=Constraint(kind, source))
     assert not rig.worker.calls and "\n" not in str(failure.value)
 
 
-def chained_schema(links):
-    definitions = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(links)}
-    return json.dumps({"$ref": "#/$defs/d0", "$defs": definitions | {f"d{links}": {"type": "integer"}}})
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        (chained_schema(5000), "too many"),
-        ('{"items":' * 129 + "{}" + "}" * 129, "nests"),
-        ("[" * 100_000 + "]" * 100_000, "recursion|nests"),
-    ],
-    ids=["references", "nested", "bottomless"],
-)
-async def test_a_schema_that_would_overflow_xgrammars_stack_is_refused(source, message):
-    checker = constraints.ConstraintChecker("xgrammar")
-    await checker.check(Constraint("json_schema", chained_schema(200)))
-    for kind in ("json_schema", "structural_tag"):
-        with pytest.raises(RequestRejected, match=message):
-            await checker.check(Constraint(kind, source))
+@old
+async def test_xgrammar_is_given_a_grammar_that_reads_negative_bounds_rightly(start):
+    import_module("xgrammar")  # which takes so long that the engine would seem to have stalled
+    folder = model_folder(SMOL, weights=False)
+    rig = start(folder, vocab_size=49152)
+    only_minus_three = {"type": "integer", "minimum": -3, "exclusiveMaximum": -2}
+    whole = await rig.run(constraint=Constraint("json_schema", json.dumps(only_minus_three)))
+    assert hf_tokenizer().decode(whole.token_ids[:-1]) == "-3"
 
 
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])

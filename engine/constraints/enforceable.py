@@ -1,0 +1,171 @@
+"""From a client's JSON Schema to what one backend enforces. Whatever that allows, the schema allows too.
+
+1. `schema.py` checks each keyword and follows references.
+2. `merging.py` works out the combinations of keywords, which leaves shapes (`shapes.py`).
+3. The backend's `fit` refuses by name what it cannot enforce. A relaxed schema loses that keyword instead.
+4. Shapes that have no finite value are left out, so that no grammar has a dead end.
+5. `validity.py` proves that the branches of each `oneOf` are apart.
+6. `for_llguidance.py` writes a schema, or `for_xgrammar.py` a grammar.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from engine.constraints import for_llguidance, for_xgrammar
+from engine.constraints.expressions import Rules
+from engine.constraints.for_llguidance import Schema
+from engine.constraints.merging import COUNT_KEYWORDS, Merger
+from engine.constraints.regex import llguidance_pattern
+from engine.constraints.schema import MAX_DEPTH, MAX_ITEMS, Context, read_schema
+from engine.constraints.shapes import Shape, Union, mark_unwritable
+from engine.constraints.validity import Judge
+from engine.errors import RequestRejected
+from engine.protocol import GrammarBackend
+
+MAX_KEYS = 1_000  # in one object, which llguidance compiles in quadratic time
+MAX_TOTALS = {"properties": 5_000, "patternProperties": 100, "format": 500}  # entries in the whole schema
+# A higher `maxLength`, `maxItems` or `maxProperties` counts as this.
+CEILINGS = {"string": 10**9, "array": MAX_ITEMS, "object": MAX_ITEMS}
+
+
+def llguidance_schema(schema: object) -> Schema:
+    """Raises `RequestRejected`, naming any keyword that cannot be enforced."""
+    root = _normal_form(schema, "llguidance", Context(relaxed=False))
+    return for_llguidance.write_matcher_schema(root, _count_uses(root))
+
+
+def xgrammar_rules(schema: object) -> Rules:
+    """Raises `RequestRejected`, naming any keyword that cannot be enforced."""
+    context = Context(relaxed=False)
+    root = _normal_form(schema, "xgrammar", context)
+    _count_uses(root)
+    return for_xgrammar.write_rules(root, context)
+
+
+def relaxed_schema(schema: object, backend: GrammarBackend) -> tuple[Schema, list[str]]:
+    """A schema that the backend can enforce, and the keywords that were dropped to get it."""
+    context = Context(relaxed=True)
+    root = _normal_form(schema, backend, context)
+    if not root.is_writable():
+        return {}, ["every keyword, since the schema allows no value"]
+    return for_llguidance.write_schema(root, _count_uses(root)), list(context.dropped)
+
+
+def _normal_form(schema: object, backend: GrammarBackend, context: Context) -> Union:
+    merger = Merger(context)
+    root = merger.merge(read_schema(schema, context))
+    shapes = merger.all_shapes()
+    _check_size(shapes)
+    judge = Judge(context)
+    for shape in shapes:
+        if shape.enum is not None:
+            judge.find_constants(shape, shape.enum.values())
+    mark_unwritable(shapes)
+    for shape in shapes:
+        if shape.writable:
+            _fit(shape, backend, judge, context)
+    mark_unwritable(shapes)
+    for union in merger.all_unions():
+        judge.separate_branches(union)
+    if not root.is_writable() and not context.relaxed:
+        raise RequestRejected(f"The JSON schema allows no value{_cause(root)}.")
+    return root
+
+
+def _fit(shape: Shape, backend: GrammarBackend, judge: Judge, context: Context) -> None:
+    if shape.constants is not None and backend == "llguidance":
+        for_llguidance.fit_constants(shape, context)
+    if shape.constants is not None:
+        return
+    if shape.most is not None:
+        shape.most = min(shape.most, CEILINGS[shape.kind])
+    if shape.least > CEILINGS.get(shape.kind, 0):
+        context.refuse(COUNT_KEYWORDS[shape.kind][0], shape.path, f"is over {CEILINGS[shape.kind]}")
+        shape.least = 0
+    if shape.kind == "object":
+        _fit_keys(shape, context)
+    if backend == "llguidance":
+        for_llguidance.fit(shape, context)
+    else:
+        for_xgrammar.fit(shape, judge, context)
+
+
+def _fit_keys(shape: Shape, context: Context) -> None:
+    """What neither backend can enforce about an object's keys."""
+    if len(shape.patterned) > 1:
+        patterns = {llguidance_pattern(pattern): True for pattern in shape.patterned}
+        problem = context.probes.of({"type": "object", "patternProperties": patterns}).problem
+        if problem:
+            context.refuse("patternProperties", shape.path, f"cannot be enforced: {problem}")
+            shape.drop_patterned()
+    if shape.least <= len(shape.required):
+        shape.least = 0
+    if shape.least > len(shape.required) + 1 and shape.writes_unlisted_keys():
+        context.refuse(
+            "minProperties", shape.path, "cannot be enforced, since an unlisted key may be repeated"
+        )
+        shape.least = 0
+    if shape.most is not None and shape.most >= len(shape.properties) and not shape.writes_unlisted_keys():
+        shape.most = None
+
+
+def _check_size(shapes: list[Shape]) -> None:
+    totals: Counter[str] = Counter()
+    for shape in shapes:
+        totals.update(
+            properties=len(shape.properties),
+            patternProperties=len(shape.patterned),
+            format=len(shape.formats),
+        )
+        if len(shape.properties) > MAX_KEYS:
+            raise _too_many("properties")
+    for keyword, most in MAX_TOTALS.items():
+        if totals[keyword] > most:
+            raise _too_many(keyword)
+
+
+def _too_many(keyword: str) -> RequestRejected:
+    return RequestRejected(f"The JSON schema is too large: it has too many entries in '{keyword}'.")
+
+
+def _count_uses(root: Union) -> Counter[Shape]:
+    """How often each shape is written. Bounds the depth, which both backends follow on the native stack."""
+    uses: Counter[Shape] = Counter()
+
+    def visit(union: Union, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise RequestRejected("The JSON schema is too large or nests too deeply.")
+        for shape in union.writable_shapes():
+            uses[shape] += 1
+            if uses[shape] == 1:
+                for member in shape.members():
+                    visit(member, depth + 1)
+
+    visit(root, 0)
+    return uses
+
+
+def _cause(union: Union) -> str:
+    """Where a schema's contradiction is, found by following the members that a value must have."""
+    seen: list[Shape] = []
+    while len(union.options) == 1:
+        shape = union.options[0].shape
+        place = f" at {shape.path[-100:]}"
+        if shape in seen:
+            return f": the schema{place} must contain itself"
+        seen.append(shape)
+        if shape.interval.is_empty():
+            return f": no number is between 'minimum' and 'maximum'{place}"
+        if shape.most is not None and shape.least > shape.most:
+            return ": '{}' is over '{}'".format(*COUNT_KEYWORDS[shape.kind]) + place
+        needed = [member for key, member in shape.properties.items() if key in shape.required]
+        if shape.kind == "array":
+            needed = [*shape.prefix, shape.others][: shape.least]
+        impossible = [member for member in needed if not member.is_writable()]
+        if not impossible:
+            return f": its keywords{place} contradict each other"
+        union = impossible[0]
+    if union.path == "#":
+        return ""
+    return f" at {union.path[-100:]}"
