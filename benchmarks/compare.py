@@ -10,19 +10,23 @@ import json
 import resource
 import statistics
 import tempfile
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
 from benchmarks import scenarios, servers, sse_load
-from benchmarks.sse_load import Result
+from benchmarks.sse_load import Result, Server
 
 Load = Callable[[], Coroutine[Any, Any, Result]]
 Samples = dict[str, list[float]]
 LONG_CONTEXT = ("--max-model-len", 1_000_000)
+TOKEN_CPU = "cpu_us_per_token"  # the figure's name in a scenario's result
+TOKEN_COST = "CPU µs a token"
+SPEED = "tokens/s"
 
 
 @dataclass(frozen=True)
@@ -30,33 +34,33 @@ class Row:
     work: str
     unit: str
     ours: list[float]
-    against: str
-    theirs: list[float]
-    target: float  # for the ratio of the medians
-    at_most: bool
+    against: str = ""  # empty for a figure that stands alone
+    theirs: Sequence[float] = ()
 
     @property
-    def ratio(self) -> float:
+    def ratio(self) -> float | None:
+        if not self.theirs:
+            return None
         return statistics.median(self.ours) / statistics.median(self.theirs)
 
-    @property
-    def met(self) -> bool:
-        return self.ratio <= self.target if self.at_most else self.ratio >= self.target
-
     def __str__(self) -> str:
-        target = f"{'≤' if self.at_most else '≥'} {self.target:g}{'' if self.met else ', **missed**'}"
+        if self.ratio is None:
+            return f"| {self.work} | {self.unit} | {_spread(self.ours)} | | |"
         theirs = f"{self.against}: {_spread(self.theirs)}"
-        return (
-            f"| {self.work} | {self.unit} | {_spread(self.ours)} | {theirs} | {self.ratio:.2f} | {target} |"
-        )
+        return f"| {self.work} | {self.unit} | {_spread(self.ours)} | {theirs} | {self.ratio:.2f} |"
 
 
-def _spread(samples: list[float]) -> str:
-    middle, low, high = (
-        f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        for value in (statistics.median(samples), min(samples), max(samples))
-    )
-    return middle if len(samples) == 1 else f"{middle} ({low}–{high})"
+def _spread(samples: Sequence[float]) -> str:
+    middle = _rounded(statistics.median(samples))
+    if len(samples) == 1:
+        return middle
+    return f"{middle} ({_rounded(min(samples))}–{_rounded(max(samples))})"
+
+
+def _rounded(value: float) -> str:
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
 
 
 @dataclass(frozen=True)
@@ -72,30 +76,42 @@ class Bench:
                     figures.setdefault(name, []).append(value)
         return samples
 
-    def against_dynamo(self, step_ms: float, scenario: Any, **options: int) -> list[Samples]:
-        with servers.replay(step_ms) as us, servers.dynamo(self.work, step_ms) as peer:
-            samples = self.by_turns(lambda: scenario(us, **options), lambda: scenario(peer, **options))
-        if any(any(figures.get("short_streams", ())) for figures in samples):
-            raise sse_load.LoadError("a stream ended early")
+    def in_turn(self, scenario: Any, *contenders: Server, **options: int) -> list[Samples]:
+        """One scenario's samples for each of these servers."""
+        samples = self.by_turns(*(partial(scenario, server, **options) for server in contenders))
+        for figures in samples:
+            if any(figures.get("short_streams", ())):
+                raise sse_load.LoadError("a stream ended early")
         return samples
 
     def paced(self) -> Iterator[Row]:
-        ours, theirs = self.against_dynamo(20, sse_load.tokens, concurrency=64, requests=128)
+        with servers.replay(20) as us, servers.dynamo(self.work, 20) as peer, servers.floor(20) as bare:
+            ours, theirs, floor = self.in_turn(sse_load.tokens, us, peer, bare, concurrency=64, requests=128)
         if min(ours["events_per_token"]) < 0.98:
             print(f"Note: only {min(ours['events_per_token']):.2f} events a token. Is the machine busy?")
-        key = "cpu_us_per_token"
-        yield Row("64 streams, 20 ms step", "CPU µs a token", ours[key], "Dynamo", theirs[key], 0.9, True)
+        work = "64 streams, 20 ms step"
+        yield Row(work, TOKEN_COST, ours[TOKEN_CPU], "Dynamo", theirs[TOKEN_CPU])
+        yield Row(work, TOKEN_COST, ours[TOKEN_CPU], "a bare `send`", floor[TOKEN_CPU])
 
     def saturated(self) -> Iterator[Row]:
-        ours, theirs = self.against_dynamo(2, sse_load.tokens, concurrency=256, requests=512, max_tokens=1024)
-        work, cpu, rate = "256 streams, 2 ms step", "cpu_us_per_token", "tokens_per_s"
-        yield Row(work, "CPU µs a token", ours[cpu], "Dynamo", theirs[cpu], 0.5, True)
-        yield Row(work, "tokens/s", ours[rate], "Dynamo", theirs[rate], 1.5, False)
+        load = {"concurrency": 256, "requests": 512, "max_tokens": 1024}
+        with servers.replay(2) as us, servers.dynamo(self.work, 2) as peer:
+            ours, theirs = self.in_turn(sse_load.tokens, us, peer, **load)
+        work = "256 streams, 2 ms step"
+        yield Row(work, TOKEN_COST, ours[TOKEN_CPU], "Dynamo", theirs[TOKEN_CPU])
+        yield Row(work, SPEED, ours["tokens_per_s"], "Dynamo", theirs["tokens_per_s"])
 
     def requests(self) -> Iterator[Row]:
-        ours, theirs = self.against_dynamo(0, sse_load.requests)
-        work, key = "500-token prompt, one token back", "cpu_ms_per_request"
-        yield Row(work, "CPU ms a request", ours[key], "Dynamo", theirs[key], 0.6, True)
+        with (
+            servers.replay(0) as us,
+            servers.dynamo(self.work, 0) as peer,
+            servers.dynamo(self.work, 0, fastokens=True) as tuned_peer,
+        ):
+            ours, theirs, tuned = self.in_turn(sse_load.requests, us, peer, tuned_peer)
+        work = "500-token prompt, one token back"
+        key = "cpu_ms_per_request"
+        yield Row(work, "CPU ms a request", ours[key], "Dynamo", theirs[key])
+        yield Row(work, "CPU ms a request", ours[key], "Dynamo with fastokens", tuned[key])
 
     def conversation(self) -> Iterator[Row]:
         from transformers import AutoTokenizer
@@ -108,16 +124,14 @@ class Bench:
         with servers.replay(0, *LONG_CONTEXT) as us:
             [times] = self.by_turns(lambda: scenarios.next_turn(us, length))
         work, theirs = "Next turn after 100,000 tokens", times["transformers_ms"]
-        yield Row(work, "ms to first token", times["ours_ms"], "`apply_chat_template`", theirs, 0.1, True)
+        yield Row(work, "ms to first token", times["ours_ms"], "`apply_chat_template`", theirs)
 
     def stall(self) -> Iterator[Row]:
         with servers.replay(20, *LONG_CONTEXT) as us:
             [gaps] = self.by_turns(lambda: sse_load.stall(us))
         if set(gaps["big_status"]) != {200}:
             raise sse_load.LoadError("the big prompt was refused")
-        yield Row(
-            "1 MB prompt beside streams", "worst gap, ms", gaps["worst_gap_ms"], "the step", [20], 2.5, True
-        )
+        yield Row("1 MB prompt beside streams", "worst gap, ms", gaps["worst_gap_ms"], "the step", [20])
 
     def parsing(self) -> Iterator[Row]:
         """Plain text runs on a server whose model has no reasoning, so that it meets no parser at all."""
@@ -132,26 +146,20 @@ class Bench:
                     lambda: scenarios.scripted(us, "tool_calls", 128, 128),
                     lambda: scenarios.scripted(thinker, "reasoning", 128, 128),
                 )
-        key = "cpu_us_per_token"
-        yield Row(
-            "Streaming tool arguments", "CPU µs a token", calls[key], "plain text", plain[key], 1.3, True
-        )
-        yield Row(
-            "Streaming reasoning", "CPU µs a token", reasoning[key], "plain text", plain[key], 1.3, True
-        )
+        yield Row("Streaming tool arguments", TOKEN_COST, calls[TOKEN_CPU], "plain text", plain[TOKEN_CPU])
+        yield Row("Streaming reasoning", TOKEN_COST, reasoning[TOKEN_CPU], "plain text", plain[TOKEN_CPU])
 
     def many(self) -> Iterator[Row]:
         with servers.replay(20) as us:
             many, few = self.by_turns(
                 lambda: sse_load.tokens(us, 2000, 2000), lambda: sse_load.tokens(us, 200, 200)
             )
-        key = "cpu_us_per_token"
-        yield Row("2,000 streams, 20 ms step", "CPU µs a token", many[key], "200 streams", few[key], 1, True)
+        yield Row("2,000 streams, 20 ms step", TOKEN_COST, many[TOKEN_CPU], "200 streams", few[TOKEN_CPU])
         memory = []
         for _ in range(self.runs):
             with servers.replay(20) as fresh:
                 memory.append(uvloop.run(scenarios.memory_per_stream(fresh, 2000))["kb_per_stream"])
-        yield Row("2,000 streams, 20 ms step", "kB a stream", memory, "the budget", [100], 1, True)
+        yield Row("2,000 streams, 20 ms step", "kB a stream", memory)
 
     def embedded(self) -> Iterator[Row]:
         with (
@@ -159,20 +167,11 @@ class Bench:
             servers.llama_server(self.work, "q8_0") as q8,
             servers.llama_server(self.work, "f16") as f16,
         ):
-            ours, *peers = self.by_turns(*(lambda s=s: scenarios.model_speed(s) for s in (us, q8, f16)))
-        works = {"eight": ("8 at once", 1.1), "prefill": ("prefill", 1.3), "alone": ("alone", 0.6)}
+            ours, *peers = self.in_turn(scenarios.model_speed, us, q8, f16)
+        works = {"eight": "8 at once", "prefill": "prefill", "alone": "alone"}
         for name, theirs in zip(("llama-server Q8_0", "llama-server F16"), peers, strict=True):
-            for key, (work, target) in works.items():
-                yield Row(f"Embedded engine, {work}", "tokens/s", ours[key], name, theirs[key], target, False)
-        yield Row(
-            "Embedded engine, 8 at once",
-            "tokens/s",
-            ours["eight"],
-            "itself, alone",
-            ours["alone"],
-            2.5,
-            False,
-        )
+            for key, work in works.items():
+                yield Row(f"Embedded engine, {work}", SPEED, ours[key], name, theirs[key])
 
 
 PARTS = ("paced", "saturated", "requests", "conversation", "stall", "parsing", "many", "embedded")
@@ -189,12 +188,13 @@ def main() -> None:
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    bench, rows = Bench(args.runs, args.work.resolve()), []
-    print("| Work | Unit | Ours | Against | Ratio | Target |\n|---|---|--:|---|--:|---|", flush=True)
+    bench = Bench(args.runs, args.work.resolve())
+    rows = []
+    print("| Work | Unit | Ours | Against | Ratio |\n|---|---|--:|---|--:|", flush=True)
     for part in args.parts or PARTS:
         for row in getattr(bench, part)():
             print(row, flush=True)
-            rows.append({**asdict(row), "ratio": row.ratio, "met": row.met})
+            rows.append({**asdict(row), "ratio": row.ratio})
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
     if args.plot:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -64,7 +65,21 @@ def replay(step_ms: float, *options: object) -> Iterator[Server]:
 
 
 @contextmanager
-def dynamo(work: Path, step_ms: float) -> Iterator[Server]:
+def floor(step_ms: float) -> Iterator[Server]:
+    """A bare ASGI app that only sends finished events."""
+    port = free_port()
+
+    def ready(log: str, pid: int) -> Server | None:
+        if "Uvicorn running" not in log:
+            return None
+        return Server(f"http://127.0.0.1:{port}", "floor", pid)
+
+    with _running([sys.executable, "-m", "benchmarks.floor", port, step_ms], ready) as server:
+        yield server
+
+
+@contextmanager
+def dynamo(work: Path, step_ms: float, *, fastokens: bool = False) -> Iterator[Server]:
     """Dynamo's Rust frontend over its mock engine, whose CPU is not counted."""
 
     def ready(log: str, _: int) -> Server | None:
@@ -74,8 +89,29 @@ def dynamo(work: Path, step_ms: float) -> Iterator[Server]:
         started = json.loads(found[0])
         return Server(f"http://127.0.0.1:{started['port']}", started["model"], started["pid"])
 
-    with _running([PEERS / "dynamo_frontend.sh", work / "dynamo", 18100, step_ms], ready) as server:
+    script = PEERS / "dynamo_frontend.sh"
+    command = [script, work / "dynamo", 18100, step_ms]
+    if fastokens:
+        model = _model_without_digits(work / "dynamo" / "models" / "for-fastokens")
+        command = ["env", f"MODEL={model}", script, work / "dynamo", 18110, step_ms]
+        command += ["--tokenizer", "fastokens"]
+    with _running(command, ready) as server:
         yield server
+
+
+def _model_without_digits(folder: Path) -> Path:
+    """The model's files, with a `Split` in place of the `Digits` step that Dynamo's fastokens refuses."""
+    from huggingface_hub import hf_hub_download
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(MODEL, name), folder / name)
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    steps = tokenizer["pre_tokenizer"]["pretokenizers"]
+    digits = [step["type"] for step in steps].index("Digits")
+    steps[digits] = {"type": "Split", "pattern": {"Regex": r"\p{N}"}, "behavior": "Isolated", "invert": False}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 @contextmanager
