@@ -80,7 +80,10 @@ class Sampling:
 
     @property
     def ending_ids(self) -> frozenset[int]:
-        return frozenset(self.stop_token_ids if self.ignore_eos else self.stop_token_ids + self.eos_token_ids)
+        """The ids that end the output when they are sampled."""
+        if self.ignore_eos:
+            return frozenset(self.stop_token_ids)
+        return frozenset(self.stop_token_ids + self.eos_token_ids)
 
 
 @dataclass(frozen=True, slots=True)

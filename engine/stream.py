@@ -57,11 +57,14 @@ class Stream:
     @property
     def backlog(self) -> int:
         """Tokens that wait to be taken; characters, from a text-level engine."""
-        return len(self._waiting.token_ids or self._waiting.text) if self._waiting else 0
+        if self._waiting is None:
+            return 0
+        return len(self._waiting.token_ids or self._waiting.text)
 
     def take(self) -> Step | None:
         """Everything that waits, if anything. Raises the stream's failure once its output is taken."""
-        step, self._waiting = self._waiting, None
+        step = self._waiting
+        self._waiting = None
         if step is None and self._error:
             raise self._error
         return step
@@ -76,7 +79,7 @@ class Stream:
 
     def _end(self) -> None:
         self.ended = True
-        self._abort = _nobody  # which lets go of the engine's record of the request
+        self._abort = _nobody  # The callback would keep the engine's record of the request alive.
 
     def __enter__(self) -> Stream:
         return self
@@ -89,7 +92,8 @@ class Stream:
         self.on_ready = ready.set
         try:
             while True:
-                if (step := self.take()) is not None:
+                step = self.take()
+                if step is not None:
                     yield step
                 elif self.ended:
                     return

@@ -79,7 +79,8 @@ class Payload:
 def parse_payload(body: bytes, json_length: str | None, limits: LimitSettings) -> Payload:
     length = len(body)
     if json_length is not None:
-        if not (json_length.isdecimal() and len(json_length) < 20 and 0 < int(json_length) <= len(body)):
+        is_number = json_length.isdecimal() and len(json_length) < 20
+        if not is_number or not 0 < int(json_length) <= len(body):
             raise InvalidRequest(
                 f"Inference-Header-Content-Length must be the size of the body's JSON, from 1 to {len(body)}."
             )
@@ -100,9 +101,12 @@ def read_inference(
 
 
 def _inputs(tensors: Sequence[InputBody], binary: memoryview) -> list[InputTensor]:
-    inputs, last_binary = [], None
+    """The inputs. Each that has a `binary_data_size` takes that much from the front of `binary`."""
+    inputs = []
+    last_binary = None  # the name of the last input that took any
     for tensor in tensors:
-        size, data = (tensor.parameters or {}).get("binary_data_size"), tensor.data
+        size = (tensor.parameters or {}).get("binary_data_size")
+        data = tensor.data
         if size is None:
             if not isinstance(data, list):
                 raise refusal(tensor.name, "needs a list as its `data`, or `binary_data_size`")
@@ -112,7 +116,9 @@ def _inputs(tensors: Sequence[InputBody], binary: memoryview) -> list[InputTenso
             left = f"{len(binary)} bytes of binary data are left for it"
             raise refusal(tensor.name, f"has a `binary_data_size` of {size!r:.40}, but {left}")
         else:
-            data, binary, last_binary = binary[:size], binary[size:], tensor.name
+            data = binary[:size]
+            binary = binary[size:]
+            last_binary = tensor.name
         inputs.append(InputTensor(tensor.name, str(tensor.datatype), tensor.shape, data))
     if binary and last_binary:
         raise refusal(last_binary, f"is followed by {len(binary)} bytes that belong to no input")
@@ -123,16 +129,21 @@ def _inputs(tensors: Sequence[InputBody], binary: memoryview) -> list[InputTenso
 
 def heading(model: str, request_id: str | None) -> dict[str, Any]:
     """What every response starts with."""
-    return {"model_name": model, "model_version": VERSION} | ({"id": request_id} if request_id else {})
+    fields = {"model_name": model, "model_version": VERSION}
+    if request_id:
+        fields["id"] = request_id
+    return fields
 
 
 def write_outputs(model: str, body: InferBody, outputs: Sequence[OutputTensor]) -> tuple[bytes, int | None]:
     """The response's body, and the length of its JSON if raw tensors follow that."""
     by_default = (body.parameters or {}).get("binary_data_output")
     choices = {tensor.name: tensor.parameters or {} for tensor in body.outputs or ()}
-    described, raw = [], []
+    described = []
+    raw = []
     for output in outputs:
-        name, datatype = output.name, output.datatype
+        name = output.name
+        datatype = output.datatype
         entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": output.array.shape}
         if choices.get(name, {}).get("binary_data", by_default) is True:
             raw.append(to_bytes(name, datatype, output.array))
@@ -141,9 +152,17 @@ def write_outputs(model: str, body: InferBody, outputs: Sequence[OutputTensor]) 
             entry["data"] = to_json(name, datatype, output.array)
         described.append(entry)
     head = orjson.dumps(heading(model, body.id) | {"outputs": described})
-    return b"".join([head, *raw]), len(head) if raw else None
+    if not raw:
+        return head, None
+    return b"".join([head, *raw]), len(head)
 
 
 def flat_outputs(start: Mapping[str, Any], outputs: Sequence[OutputTensor]) -> dict[str, Any]:
     """A response of the generate extension, where a tensor of one element is that element."""
-    return {**start, **{o.name: o.array.item() if o.array.size == 1 else o.array.tolist() for o in outputs}}
+    fields = dict(start)
+    for output in outputs:
+        if output.array.size == 1:
+            fields[output.name] = output.array.item()
+        else:
+            fields[output.name] = output.array.tolist()
+    return fields

@@ -111,11 +111,14 @@ def repository_index(services: Services, exchange: Exchange, only_ready: bool) -
         for name, adapter in slot.settings.served_names(services.settings.lora_separator):
             if Name(name, slot, adapter).permitted_by(exchange.caller.models):
                 index.append({"name": name, "version": VERSION, "state": STATES[state]})
-    return [entry for entry in index if entry["state"] == "READY" or not only_ready]
+    if only_ready:
+        return [entry for entry in index if entry["state"] == "READY"]
+    return index
 
 
 async def load(services: Services, exchange: Exchange, name: str, parameters: Iterable[str]) -> None:
-    for parameter in parameters:
+    parameter = next(iter(parameters), None)
+    if parameter is not None:
         raise unsupported(parameter[:100], "A model is loaded as the server's configuration describes it.")
     await asyncio.shield(services.registry.load(name, exchange.caller.models))
 

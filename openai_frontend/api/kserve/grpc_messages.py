@@ -46,22 +46,26 @@ def read_inference(message: Any) -> Inference:
             raise refusal(tensor.name, "must be in `raw_input_contents`, and only there, if any input is")
         data = raw[position] if raw else _values(tensor)
         inputs.append(InputTensor(tensor.name, tensor.datatype, tensor.shape[: MAX_RANK + 1], data))
-    parameters = {
-        name: getattr(value, choice)
-        for name, value in message.parameters.items()
-        if (choice := value.WhichOneof("parameter_choice"))
-    }
+    parameters = {}
+    for name, value in message.parameters.items():
+        set_field = value.WhichOneof("parameter_choice")
+        if set_field:
+            parameters[name] = getattr(value, set_field)
     outputs = [tensor.name for tensor in message.outputs]
     return Inference(message.model_name, message.model_version, inputs, outputs, parameters)
 
 
 def _values(tensor: Any) -> list[Any]:
-    return list(getattr(tensor.contents, CONTENTS[tensor.datatype])) if tensor.datatype in CONTENTS else []
+    if tensor.datatype not in CONTENTS:
+        return []  # No model takes this type, so the input is refused later, by name.
+    return list(getattr(tensor.contents, CONTENTS[tensor.datatype]))
 
 
 def write_outputs(response: Any, model: str, request_id: str, outputs: Sequence[OutputTensor]) -> None:
     """Fill in a ModelInferResponse."""
-    response.model_name, response.model_version, response.id = model, VERSION, request_id
+    response.model_name = model
+    response.model_version = VERSION
+    response.id = request_id
     for output in outputs:
         response.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
         response.raw_output_contents.append(to_bytes(output.name, output.datatype, output.array))

@@ -6,7 +6,6 @@ An option may come as an input, as a request parameter, or as a key of `sampling
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -32,8 +31,8 @@ ALIASES = {
     "random_seed": "seed",
     "stop_words": "stop",
 }
-# What we do not have, each with the values at which it does nothing.
-IDLE: dict[str, tuple[object, ...]] = {
+# Options that we do not have, each with the values at which it does nothing.
+NEUTRAL_ONLY: dict[str, tuple[object, ...]] = {
     "bad_words": ("", [], [""]),
     "beam_width": (1,),
     "best_of": (1,),
@@ -87,7 +86,8 @@ def text_request(
     values, spellings = _gather(given, limits)
     try:
         options = validate(GenerateOptions, values | {"model": name}, limits)
-        if guide := _guide(options):
+        guide = _guide(options)
+        if guide:
             if options.structured_outputs:
                 raise InvalidRequest("Give only one of `guided_decoding_guide` and `structured_outputs`.")
             spellings["structured_outputs"] = "guided_decoding_guide"
@@ -118,35 +118,47 @@ def _gather(given: Iterable[tuple[str, Any]], limits: LimitSettings) -> tuple[di
     for spelling, value in _unpacked(given, limits):
         option = spelling.removeprefix(LLM_API_PREFIX)
         option = ALIASES.get(option, option)
-        if option not in KNOWN and option not in IDLE:
+        if option not in KNOWN and option not in NEUTRAL_ONLY:
             raise unsupported(spelling[:100])
         if isinstance(value, str) and option not in TEXTUAL:
-            with suppress(InvalidRequest):  # The schema then says what the option takes.
-                value = parse_json({"True": "true", "False": "false"}.get(value, value).encode(), limits)
-        if option in IDLE:
-            if value not in IDLE[option]:
-                raise unsupported(spelling, f"It may only be {orjson.dumps(IDLE[option][-1]).decode()}.")
-        elif values.setdefault(option, value) is not value and values[option] != value:
-            raise InvalidRequest(
-                f"`{spellings[option]}` is given again as `{spelling}`, with another value.", spelling
-            )
-        else:
-            spellings[option] = spelling
+            value = _from_string(value, limits)
+        if option in NEUTRAL_ONLY:
+            neutral = NEUTRAL_ONLY[option]
+            if value not in neutral:
+                raise unsupported(spelling, f"It may only be {orjson.dumps(neutral[-1]).decode()}.")
+            continue
+        if option in values and values[option] != value:
+            message = f"`{spellings[option]}` is given again as `{spelling}`, with another value."
+            raise InvalidRequest(message, spelling)
+        values.setdefault(option, value)
+        spellings[option] = spelling
     return values, spellings
 
 
+def _from_string(text: str, limits: LimitSettings) -> Any:
+    """The JSON value that the text spells, in which Python's booleans are allowed too."""
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return parse_json(text.encode(), limits)
+    except InvalidRequest:
+        return text  # The schema then says what the option takes.
+
+
 def _unpacked(given: Iterable[tuple[str, Any]], limits: LimitSettings) -> Iterator[tuple[str, Any]]:
-    """With `sampling_parameters` opened, and without nulls."""
+    """The options that are not null, with those inside `sampling_parameters` in its place."""
     for name, value in given:
         if value is None:
             continue
         if name != "sampling_parameters":
             yield name, value
             continue
-        try:
-            inner = parse_json(value.encode() or b"{}", limits) if isinstance(value, str) else value
-        except InvalidRequest as error:
-            raise InvalidRequest(error.message.replace("The request body", f"`{name}`"), name) from None
+        inner = value
+        if isinstance(value, str):
+            try:
+                inner = parse_json(value.encode() or b"{}", limits)
+            except InvalidRequest as error:
+                raise InvalidRequest(error.message.replace("The request body", f"`{name}`"), name) from None
         if not isinstance(inner, dict):
             raise InvalidRequest(f"`{name}` must be a JSON object.", name)
         yield from ((key, item) for key, item in inner.items() if item is not None)
@@ -154,7 +166,8 @@ def _unpacked(given: Iterable[tuple[str, Any]], limits: LimitSettings) -> Iterat
 
 def _guide(options: GenerateOptions) -> dict[str, Any] | None:
     """TensorRT-LLM's pair of constraint inputs, in the form of `structured_outputs`."""
-    kind, guide = options.guided_decoding_guide_type, options.guided_decoding_guide
+    kind = options.guided_decoding_guide_type
+    guide = options.guided_decoding_guide
     if kind == "json":
         return {"json_object": True}
     if bool(kind) != bool(guide):
@@ -162,11 +175,13 @@ def _guide(options: GenerateOptions) -> dict[str, Any] | None:
             "`guided_decoding_guide` and `guided_decoding_guide_type` need each other.",
             "guided_decoding_guide",
         )
-    return {GUIDES[kind]: guide} if kind else None
+    if kind is None:
+        return None
+    return {GUIDES[kind]: guide}
 
 
 def _replace_end(job: Job, end_id: int, model: GeneratingModel) -> None:
-    """`end_id` ends the output in place of the model's own ends, and -1 lets nothing end it."""
+    """`end_id` ends the output in place of the model's EOS tokens. With -1, no token ends it."""
     if end_id >= model.vocab_size:
         raise InvalidRequest(f"`end_id` must be from -1 to {model.vocab_size - 1}.", "end_id")
     job.options.ignore_eos = True

@@ -135,13 +135,17 @@ def read_inputs(signature: Signature, inputs: Sequence[InputTensor], limits: Lim
 
 
 def _read(tensor: InputTensor, spec: InputSpec, limits: LimitSettings) -> Any:
-    name, shape, data = tensor.name, tensor.shape, tensor.data
+    name = tensor.name
+    shape = tensor.shape
+    data = tensor.data
     if tensor.datatype != spec.datatype:
         raise refusal(name, f"must be {spec.datatype}, not {tensor.datatype[:40]!r}")
     count = element_count(name, shape)
     # A client may or may not add a batch dimension, and may put a list along either.
-    if len(shape) not in (1, 2) or (len(shape) == 2 and 1 not in shape) or (count != 1 and not spec.limit):
-        allowed = "[n], [1, n] or [n, 1]" if spec.limit else "[1] or [1, 1]"
+    is_vector = len(shape) == 1 or (len(shape) == 2 and 1 in shape)
+    is_list = spec.limit is not None
+    if not is_vector or (count != 1 and not is_list):
+        allowed = "[n], [1, n] or [n, 1]" if is_list else "[1] or [1, 1]"
         raise refusal(name, f"must have shape {allowed}, not {list(shape)}")
     if spec.limit:
         check_limit(count, getattr(limits, spec.limit), name, "elements")
@@ -159,4 +163,4 @@ def _read(tensor: InputTensor, spec: InputSpec, limits: LimitSettings) -> Any:
         values = [float(str(item)) for item in flat]  # the 0.7 that was meant, not 0.699999988
     else:
         values = flat.tolist()
-    return values if spec.limit else values[0]
+    return values if is_list else values[0]
