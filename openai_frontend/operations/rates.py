@@ -6,12 +6,14 @@ end, a burst of any size would get in before the first of it had been charged.
 
 from __future__ import annotations
 
+import asyncio
 import math
+from functools import partial
 from typing import NamedTuple
 
 from openai_frontend.errors import RateLimited
 from openai_frontend.operations.buckets import Buckets, LocalBuckets
-from openai_frontend.operations.exchange import Exchange
+from openai_frontend.operations.exchange import Caller, Exchange
 from openai_frontend.settings import Settings
 
 # What is reserved for a reply that only the context limits: about what one sequence writes in a minute.
@@ -44,9 +46,16 @@ class Rates:
 
     async def reserve(self, exchange: Exchange, tokens: int) -> None:
         """Charge the tokens that the request may use, or raise. `settle` corrects the charge."""
-        if exchange.caller.tokens_per_minute:
-            await self._take(exchange, requests=0, tokens=tokens)
-            exchange.reserved_tokens += tokens
+        if not exchange.caller.tokens_per_minute:
+            return
+        taking = asyncio.create_task(self._take(exchange, requests=0, tokens=tokens))
+        try:
+            await asyncio.shield(taking)
+        except asyncio.CancelledError:
+            # The client left while Redis was being asked, and only the answer says whether it was charged.
+            taking.add_done_callback(partial(self._refund, exchange.caller, tokens))
+            raise
+        exchange.reserved_tokens += tokens
 
     def settle(self, exchange: Exchange) -> None:
         """Replace the request's reservation by the tokens that it really used."""
@@ -62,6 +71,10 @@ class Rates:
 
     async def close(self) -> None:
         await self._buckets.close()
+
+    def _refund(self, caller: Caller, tokens: int, taking: asyncio.Task[None]) -> None:
+        if not taking.cancelled() and taking.exception() is None:
+            self._buckets.adjust(caller, -tokens)
 
     async def _take(self, exchange: Exchange, requests: int, tokens: int) -> None:
         """Take from the caller's buckets, and set the response's rate headers. Raises if one is empty."""

@@ -11,9 +11,9 @@ import openai
 import pytest
 
 from openai_frontend.operations.buckets import LocalBuckets
-from openai_frontend.operations.exchange import Caller
+from openai_frontend.operations.exchange import Caller, Exchange
 from openai_frontend.operations.logs import JsonFormat
-from openai_frontend.operations.rates import OPEN_ENDED_TOKENS, duration
+from openai_frontend.operations.rates import OPEN_ENDED_TOKENS, Rates, duration
 from tests.openai_frontend.operations.watching import bearer, chat, chat_body, keyed, settled
 from tests.support.models import EMBEDDER, model_folder
 from tests.support.redis_server import free_port, redis_server
@@ -218,3 +218,25 @@ def test_a_request_that_the_engine_failed_before_any_output_is_free():
         for _ in range(3):
             assert chat(small, bearer("web"), "@dead " * 500, max_tokens=5).status_code == 500
             settled(small)
+
+
+async def test_a_client_that_leaves_while_its_reservation_is_under_way_gets_it_back():
+    class SlowBuckets(LocalBuckets):
+        asked = asyncio.Event()
+        answer = asyncio.Event()
+
+        async def take(self, caller, requests, tokens):
+            levels = await super().take(caller, requests, tokens)
+            self.asked.set()
+            await self.answer.wait()
+            return levels
+
+    buckets = SlowBuckets()
+    exchange = Exchange("id", "POST", "/", {}, caller=TOKENS)
+    reserving = asyncio.create_task(Rates(buckets).reserve(exchange, 1000))
+    await buckets.asked.wait()
+    reserving.cancel()
+    await asyncio.wait([reserving])
+    buckets.answer.set()
+    await asyncio.sleep(0.01)
+    assert (await buckets.take(TOKENS, 0, 0)).tokens == pytest.approx(2)
