@@ -16,8 +16,10 @@ from openai_frontend.api.chat import routes as chat
 from openai_frontend.api.common.errors import ErrorBody
 from openai_frontend.api.completions import routes as completions
 from openai_frontend.api.embeddings import routes as embeddings
+from openai_frontend.api.http.context import App
 from openai_frontend.api.http.gateway import Gateway
 from openai_frontend.api.http.routing import Router
+from openai_frontend.api.http.shortcut import Shortcut
 from openai_frontend.api.messages import routes as messages
 from openai_frontend.api.messages.errors import error_body as messages_error
 from openai_frontend.api.playground import routes as playground
@@ -58,8 +60,7 @@ def create_kserve_app(services: Services) -> FastAPI:
 
 def create_metrics_app(services: Services) -> FastAPI:
     """Only /metrics, for scrapers that send no key."""
-    app = FastAPI(openapi_url=None, **NO_TELEMETRY)
-    app.state.services = services
+    app = App(services, openapi_url=None, **NO_TELEMETRY)
     app.include_router(metrics.router)
     return app
 
@@ -67,7 +68,8 @@ def create_metrics_app(services: Services) -> FastAPI:
 def _guarded_app(
     services: Services, routers: Sequence[Router], error_bodies: Mapping[str, ErrorBody]
 ) -> FastAPI:
-    app = FastAPI(
+    app = App(
+        services,
         title="openai-frontend",
         version=version(),
         redoc_url=None,
@@ -76,9 +78,10 @@ def _guarded_app(
         exception_handlers={HTTPException: _raise_as_ours, RequestValidationError: _raise_as_ours},
         **NO_TELEMETRY,
     )
-    app.state.services = services
     for router in routers:
         app.include_router(router)
+    # Each middleware wraps those that were added before it.
+    app.add_middleware(Shortcut, routers=routers)
     app.add_middleware(Gateway, operations=services.operations, routers=routers, error_bodies=error_bodies)
     origins = services.settings.allowed_origins
     if origins:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from openai_frontend.api.http.streaming import DIRECT_OUTPUT
+from openai_frontend.api.http.connection import EXTENSION
 from openai_frontend.errors import StartupError
 from openai_frontend.ports import BACKLOG, Port, client_address
 from openai_frontend.private_names import require_private_names
@@ -31,6 +31,7 @@ PRIVATE_NAMES = {
         "on_body",
         "on_headers_complete",
         "on_message_complete",
+        "on_response_complete",
         "scope",
         "send_400_response",
         "timeout_keep_alive",
@@ -41,10 +42,12 @@ PRIVATE_NAMES = {
         "disconnected",
         "flow",
         "message_event",
+        "more_body",
         "response_complete",
+        "scope",
         "transport",
     ),
-    FlowControl: ("write_paused",),
+    FlowControl: ("resume_reading", "write_paused"),
     uvicorn.Server: ("capture_signals", "should_exit", "started"),
 }
 
@@ -71,22 +74,43 @@ def check_certificate(settings: HttpSettings) -> None:
         ) from error
 
 
-class DirectOutput:
-    """Writes a streamed body straight to its connection, as uvicorn's `send` would, but with no task."""
+class CycleConnection:
+    """The `Connection` that routes are offered, on one of uvicorn's cycles: a request and its response."""
 
-    __slots__ = ("_cycle",)
+    __slots__ = ("_on_disconnect", "cycle")
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
+        self.cycle = cycle
+        self._on_disconnect: Callable[[], object] | None = None
+
+    def has_whole_body(self) -> bool:
+        return not self.cycle.more_body
 
     def can_write(self) -> bool:
-        cycle = self._cycle
+        cycle = self.cycle
         if cycle.disconnected or cycle.flow.write_paused or cycle.transport.is_closing():
             return False
         return bool(cycle.chunked_encoding)
 
     def write(self, frames: bytes) -> None:
-        self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))  # one HTTP/1.1 chunk
+        self.cycle.transport.write(b"%x\r\n%b\r\n" % (len(frames), frames))  # one HTTP/1.1 chunk
+
+    def on_disconnect(self, callback: Callable[[], object] | None) -> None:
+        self._on_disconnect = callback
+        if callback is None:
+            return
+        if self.cycle.disconnected:
+            asyncio.get_running_loop().call_soon(self.lose)
+        else:
+            # uvicorn stops reading after a large body, and only a read shows that the client has left.
+            self.cycle.flow.resume_reading()
+
+    def lose(self) -> None:
+        """Tell the request that its client has left."""
+        self.cycle.disconnected = not self.cycle.response_complete
+        self.cycle.message_event.set()
+        if self._on_disconnect is not None:
+            self._on_disconnect()
 
 
 class BoundedProtocol(HttpToolsProtocol):
@@ -95,13 +119,11 @@ class BoundedProtocol(HttpToolsProtocol):
     1. It waits for ever for a request's headers. Here they have the keep-alive timeout.
     2. It keeps headers and trailers of any size. Here they have MAX_HEADER_BYTES.
     3. When a client leaves, it tells only the newest of the pipelined requests. Here all are told.
-
-    uvicorn calls one request and its response a cycle.
     """
 
     _header_bytes = 0  # received since the last piece of a body, or since the last request ended
     _header_deadline: asyncio.TimerHandle | None = None
-    _cycles: Sequence[RequestResponseCycle] = ()  # includes every request whose response is not complete
+    _unanswered: Sequence[CycleConnection] = ()  # the requests whose responses are not complete, oldest first
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -115,7 +137,7 @@ class BoundedProtocol(HttpToolsProtocol):
         super().data_received(data)
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too large.")
-        elif self._header_deadline is None and all(cycle.response_complete for cycle in self._cycles):
+        elif self._header_deadline is None and not self._unanswered:
             # These bytes stopped uvicorn's idle timer, but they did not complete a request's headers.
             self._start_header_deadline()
 
@@ -124,11 +146,18 @@ class BoundedProtocol(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         super().on_headers_complete()
-        self.scope.setdefault("extensions", {})[DIRECT_OUTPUT] = {"output": DirectOutput(self.cycle)}
-        cycles = (*self._cycles, self.cycle)
-        self._cycles = [cycle for cycle in cycles if cycle and not cycle.response_complete]
-        if len(self._cycles) > MAX_PIPELINED:
+        connection = CycleConnection(self.cycle)
+        self.scope.setdefault("extensions", {})[EXTENSION] = {"connection": connection}
+        self._unanswered = [*self._unanswered, connection]
+        if len(self._unanswered) > MAX_PIPELINED:
             self.transport.close()
+
+    def on_response_complete(self) -> None:
+        answered, *self._unanswered = self._unanswered
+        # The scope and the connection refer to each other. That would keep all of the request's data in
+        # memory until the next garbage collection.
+        del answered.cycle.scope["extensions"][EXTENSION]
+        super().on_response_complete()
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -140,9 +169,8 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_header_deadline()
-        for cycle in self._cycles:
-            cycle.disconnected = not cycle.response_complete
-            cycle.message_event.set()
+        for connection in self._unanswered:
+            connection.lose()
         super().connection_lost(exc)
 
     def _start_header_deadline(self) -> None:

@@ -56,7 +56,8 @@ class Ingress:
         self._relays: set[Relay] = set()
         self._started = False
         self.app = create_app(self.services)
-        self.app.user_middleware.append(Middleware(self._around))  # The last one is the innermost.
+        # Inside the gateway, and just outside the last middleware, which calls routes.
+        self.app.user_middleware.insert(-1, Middleware(self._around))
 
     def end_requests(self) -> None:
         for relay in self._relays:

@@ -54,7 +54,7 @@ class Relay:
             self.fail(ClientDisconnect())
             reader.cancel()
 
-        watcher = on_disconnect(self._request, leave)
+        stop_watching = on_disconnect(self._request, leave)
         try:
             head = await self._wait_for_head()
             self._exchange.unrecorded = True  # The replica logs, counts and traces the request.
@@ -63,7 +63,7 @@ class Relay:
             await send({"type": "http.response.start", "status": head.status, "headers": headers})
             await self._write(send)
         finally:
-            watcher.cancel()
+            stop_watching()
             if not self._complete:
                 reader.cancel()
 

@@ -42,7 +42,7 @@ class Update:
         return "".join([event.text for event in self.events if isinstance(event, Text)])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # among the prompt's

@@ -38,8 +38,8 @@ class Generation(ABC):
         self.done = False
         # Between a choice's first and last tokens, the reader is told only when this many have gathered.
         self.interval = 1
-        # How the reader is told of those tokens. A reader that can take them without its task sets this.
-        self.on_tokens: Callable[[], object] = self.wake
+        # A reader that can take those tokens without its task sets this. Otherwise it is woken.
+        self.on_tokens: Callable[[], object] | None = None
         self._plan = plan
         self._failure: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None  # None while the reader is away

@@ -20,7 +20,7 @@ SEED_STRIDE = 0x9E3779B97F4A7C15  # large and odd, so that choice 1 of seed 7 is
 MAX_SCORES = 1_000_000  # prompt logprobs in one reply, alternatives included
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     job: Job
     model: GeneratingModel

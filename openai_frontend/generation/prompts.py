@@ -13,7 +13,7 @@ from openai_frontend.models.conversation import Conversation
 from openai_frontend.models.served import GeneratingModel, ServedModel
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TokenizedPrompt:
     ids: list[int]
     text: str | None  # None when the client sent ids

@@ -64,6 +64,7 @@ class EngineGeneration(Generation):
         self._started: list[StartedChoice] = []
         self._ready: list[StartedChoice] = []
         self._unfinished = self.choice_count
+        self._closed = False
 
     def start(self) -> None:
         """Join the queue, which may refuse."""
@@ -74,15 +75,16 @@ class EngineGeneration(Generation):
 
     @property
     def usage(self) -> Usage:
-        prompt_tokens = sum([len(prompt.ids) for prompt in self._plan.prompts])
-        cached_tokens = completion_tokens = reasoning_tokens = 0
+        usage = Usage()
+        for prompt in self._plan.prompts:
+            usage.prompt_tokens += len(prompt.ids)
         for started in self._started:
             choice = started.choice
             if choice.index % self.choices_per_prompt == 0:
-                cached_tokens += choice.cached_tokens
-            completion_tokens += choice.tokens
-            reasoning_tokens += choice.reasoning_tokens
-        return Usage(prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens)
+                usage.cached_tokens += choice.cached_tokens
+            usage.completion_tokens += choice.tokens
+            usage.reasoning_tokens += choice.reasoning_tokens
+        return usage
 
     def take(self) -> list[Update]:
         """One update for each choice that has moved. This runs for every streamed event."""
@@ -113,6 +115,9 @@ class EngineGeneration(Generation):
         return updates
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         for started in self._started:
             started.stream.close()
             started.holds_slot = False
@@ -160,7 +165,7 @@ class EngineGeneration(Generation):
         elif self.interval == 1 or stream.backlog >= min(self.interval, self._max_backlog):
             started.ready = True
             self._ready.append(started)
-            self._pacer.schedule(self.on_tokens, started.last_read_at)
+            self._pacer.schedule(self.on_tokens or self.wake, started.last_read_at)
 
     def _mark_ready(self, started: StartedChoice) -> None:
         if not started.ready:

@@ -35,7 +35,8 @@ def missing_feature(model: GeneratingModel, feature: Feature, param: str) -> Inv
 
 def choose_sampling(job: Job, model: GeneratingModel) -> Sampling:
     """The job's sampling, with `max_tokens` not yet fitted to the room that a prompt leaves."""
-    options, description = job.options, model.engine.description
+    options = job.options
+    description = model.engine.description
     _check_ranges(job, model)
     bias = {token: value for token, value in (options.logit_bias or {}).items() if value}
     asked: dict[Feature, object] = {
@@ -108,18 +109,20 @@ def _check_ranges(job: Job, model: GeneratingModel) -> None:
     """Dialects check their own ranges too. This check protects the engine, whichever dialect was used."""
     options = job.options
     most_logprobs = model.engine.description.max_logprobs
-    ranges: dict[str, tuple[float, float]] = {
-        **DEFAULT_RANGES,
-        "max_tokens": (0, math.inf),
-        "min_tokens": (0, math.inf if options.max_tokens is None else options.max_tokens),
-        "logprobs": (0, most_logprobs),
-        "prompt_logprobs": (0, most_logprobs),
-    }
-    for name, (low, high) in ranges.items():
+    for name, (low, high) in DEFAULT_RANGES.items():
         value = getattr(options, name, None)
-        if value is not None and not low <= value <= high:
-            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise InvalidRequest(f"`{job.param(name)}` must be {bounds}, not {value}.", job.param(name))
+        if value is not None:
+            _check_range(job, name, value, low, high)
+    most_tokens = math.inf
+    if options.max_tokens is not None:
+        _check_range(job, "max_tokens", options.max_tokens, 0, math.inf)
+        most_tokens = options.max_tokens
+    if options.min_tokens is not None:
+        _check_range(job, "min_tokens", options.min_tokens, 0, most_tokens)
+    if options.logprobs is not None:
+        _check_range(job, "logprobs", options.logprobs, 0, most_logprobs)
+    if options.prompt_logprobs is not None:
+        _check_range(job, "prompt_logprobs", options.prompt_logprobs, 0, most_logprobs)
     if len(options.stop_token_ids or ()) > MAX_STOP_TOKEN_IDS:
         raise InvalidRequest(f"`stop_token_ids` may hold at most {MAX_STOP_TOKEN_IDS} ids.", "stop_token_ids")
     if options.stop_token_ids:
@@ -128,6 +131,13 @@ def _check_ranges(job: Job, model: GeneratingModel) -> None:
         check_token_ids(list(options.logit_bias), model.vocab_size, "logit_bias")
         if not all(abs(bias) <= MAX_BIAS for bias in options.logit_bias.values()):
             raise InvalidRequest(f"`logit_bias` values must be from -{MAX_BIAS} to {MAX_BIAS}.", "logit_bias")
+
+
+def _check_range(job: Job, name: str, value: float, low: float, high: float) -> None:
+    if low <= value <= high:
+        return
+    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+    raise InvalidRequest(f"`{job.param(name)}` must be {bounds}, not {value}.", job.param(name))
 
 
 def check_token_ids(ids: list[int], vocab_size: int, param: str) -> None:

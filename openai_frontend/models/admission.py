@@ -33,6 +33,10 @@ class Ticket:
 _Queue = dict[Ticket, None]
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Admission:
     def __init__(self, capacity: int, max_queued: int, timeout: float) -> None:
         self.capacity = capacity
@@ -79,7 +83,11 @@ class Admission:
     def leave(self, ticket: Ticket) -> None:
         """Stop waiting, and give back all of the ticket's slots. Idempotent."""
         self._dequeue(ticket)
-        self.release(ticket, ticket.held)
+        if ticket.held:
+            self.release(ticket, ticket.held)
+        # The callbacks point back at the ticket's owner. That cycle would keep the request's whole prompt in
+        # memory until the next garbage collection.
+        ticket.granted = ticket.refused = _ignore
 
     def _full(self) -> bool:
         return self.running >= self.capacity and self.queued >= self._max_queued

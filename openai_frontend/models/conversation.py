@@ -26,7 +26,7 @@ class Message:
     name: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()

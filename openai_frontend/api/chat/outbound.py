@@ -27,7 +27,7 @@ from openai_frontend.generation.generation import Generation
 PLACEHOLDER = "\0"  # marks where the text goes in a chunk that is encoded ahead of time
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ChatStyle:
     reasoning_field: str
     functions: bool  # the request used the older `functions`, so a call is a `function_call`

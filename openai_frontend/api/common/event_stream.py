@@ -117,6 +117,7 @@ class EventStream:
             frames += self._writer.error(generation.exchange.error)
         finally:
             self._stop_timer()
+            generation.on_tokens = None
             generation.close()
         self.ended = True
         yield frames

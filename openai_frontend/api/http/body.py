@@ -8,6 +8,7 @@ from functools import partial
 from starlette.requests import ClientDisconnect, Request
 
 from openai_frontend.api.common.validation import S, parse_request
+from openai_frontend.api.http.connection import connection_of
 from openai_frontend.api.http.context import exchange_of, services_of
 from openai_frontend.api.http.interrupt import Interruptible
 from openai_frontend.errors import InvalidRequest, TimedOut, TooLarge, busy
@@ -33,14 +34,22 @@ async def read_body(request: Request) -> bytes:
         raise _too_large(limit)
     if exchange.headers.get("content-encoding", "identity").lower() != "identity":
         raise InvalidRequest("Compressed bodies are not supported. Send the body without Content-Encoding.")
+    connection = connection_of(request)
+    if connection is not None and connection.has_whole_body():
+        body = await _receive_all(request, limit)
+    else:
+        body = await _receive_in_time(request, limit)
+    exchange.input_bytes += len(body)
+    return body
+
+
+async def _receive_in_time(request: Request, limit: int) -> bytes:
     with Interruptible() as reading:
         timer = asyncio.get_running_loop().call_later(BODY_TIMEOUT, _time_out, reading)
         try:
-            body = await _receive_all(request, limit)
+            return await _receive_all(request, limit)
         finally:
             timer.cancel()
-    exchange.input_bytes += len(body)
-    return body
 
 
 def _time_out(reading: Interruptible) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from openai_frontend.api.common.replies import Body, Dialect, Reply, to_json
+from openai_frontend.api.http.connection import connection_of
 from openai_frontend.api.http.context import exchange_of, services_of
 from openai_frontend.api.http.interrupt import Interruptible
 from openai_frontend.api.http.streaming import EventStreamResponse
@@ -38,19 +40,23 @@ async def _respond(request: Request, work: Awaitable[Reply]) -> Response:
 async def while_connected(request: Request, work: Awaitable[T]) -> T:
     """The result of work that is cancelled if the client leaves first. The body must have been read."""
     with Interruptible() as working:
-        watcher = on_disconnect(request, lambda: working.interrupt(ClientDisconnect()))
+        stop_watching = on_disconnect(request, lambda: working.interrupt(ClientDisconnect()))
         try:
             return await work
         finally:
-            watcher.cancel()
+            stop_watching()
 
 
-def on_disconnect(request: Request, leave: Callable[[], object]) -> asyncio.Task[None]:
-    """Call `leave` if the client goes away. The body must have been read. Cancel the task when done."""
+def on_disconnect(request: Request, leave: Callable[[], object]) -> Callable[[], object]:
+    """Call `leave` if the client goes away. The body must have been read. Call the result when done."""
+    connection = connection_of(request)
+    if connection is not None:
+        connection.on_disconnect(leave)
+        return partial(connection.on_disconnect, None)
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         leave()
 
-    return asyncio.create_task(watch())
+    return asyncio.create_task(watch()).cancel

@@ -18,6 +18,8 @@ from openai_frontend.api.common.errors import ERROR_RESPONSES
 from openai_frontend.api.http.body import parse_body
 from openai_frontend.operations.access import Access
 
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
 
 class JsonRoute(APIRoute):
     """An endpoint that takes a `body` is called with that and `request`, and returns a response.
@@ -25,11 +27,14 @@ class JsonRoute(APIRoute):
     Any other endpoint is served in FastAPI's usual way.
     """
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def get_route_handler(self) -> Handler:
+        return self.body_handler() or super().get_route_handler()
+
+    def body_handler(self) -> Handler | None:
         endpoint = self.endpoint
         schema = get_type_hints(endpoint).get("body")
         if schema is None:
-            return super().get_route_handler()
+            return None
 
         async def handle(request: Request) -> Response:
             response: Response = await endpoint(body=await parse_body(request, schema), request=request)

@@ -38,6 +38,8 @@ class PieceEncoder:
 
     def encode(self, prompt: RenderedPrompt, salt: str | None) -> list[int]:
         text, quoted = prompt.text, prompt.quoted
+        if len(text) < _SHORTEST_KEPT and not quoted:
+            return list(self._encode_piece(well_formed(text), ()))
         skipped = set(quoted)
         cuts = [at for at, _ in self._cut_finder.scan(text, _SHORTEST_PIECE) if at and at not in skipped]
         ids: list[int] = []

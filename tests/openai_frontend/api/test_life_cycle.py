@@ -1,6 +1,7 @@
 """Clients that leave, wait, flood and stall."""
 
 import asyncio
+import gc
 import json
 import socket
 import threading
@@ -11,7 +12,8 @@ import httpx
 import pytest
 
 from openai_frontend.api.common import event_stream
-from openai_frontend.api.http import body
+from openai_frontend.api.http import body, replies, streaming
+from openai_frontend.generation.plan import Plan
 from tests.support.server import NAME, replay, sse_data, wait_until
 
 ENDLESS = ["--max-model-len", "1000000"]
@@ -109,6 +111,44 @@ def test_a_body_that_never_arrives_times_out(narrow, monkeypatch):
     with socket.create_connection(("127.0.0.1", narrow.http.base_url.port), timeout=60) as connection:
         connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         assert read_all(connection).startswith("HTTP/1.1 408")
+
+
+@pytest.mark.parametrize("own_listener", [True, False])
+@pytest.mark.parametrize("padding", [0, 1 << 20])
+def test_a_client_that_leaves_before_a_whole_reply_aborts_it(narrow, monkeypatch, own_listener, padding):
+    if not own_listener:
+        monkeypatch.setattr(replies, "connection_of", lambda request: None)
+    with open_request(narrow, stream=False, unknown_field="x" * padding):
+        wait_until(narrow.live_requests)
+    assert wait_until(lambda: narrow.live_requests() == 0, timeout=20)
+
+
+def test_a_stream_is_the_same_through_asgi_as_written_directly(narrow, monkeypatch):
+    def streamed_text():
+        *chunks, done = sse_data(narrow.chat(stream=True, max_tokens=40).text)
+        assert (chunks[-1]["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+
+    whole = narrow.chat(max_tokens=40).json()["choices"][0]["message"]["content"]
+    assert streamed_text() == whole
+    monkeypatch.setattr(streaming, "connection_of", lambda request: None)
+    assert streamed_text() == whole
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answered_request_is_freed_without_the_garbage_collector(narrow, stream):
+    def plans():
+        return sum(type(each) is Plan for each in gc.get_objects())
+
+    gc.collect()
+    before = plans()
+    gc.disable()
+    try:
+        for _ in range(5):
+            assert narrow.chat(stream=stream, max_tokens=3).status_code == 200
+        assert wait_until(lambda: plans() <= before, timeout=10)
+    finally:
+        gc.enable()
 
 
 def test_a_client_that_pipelines_and_leaves_aborts_the_request_that_is_running(narrow):
