@@ -1,7 +1,4 @@
-"""Idle OpenMP threads sleep, however the engine is started, unless the user has chosen otherwise.
-
-Ray's replicas are checked in the tests of the cluster.
-"""
+"""Idle OpenMP threads sleep, however the engine is started, unless the user has chosen otherwise."""
 
 import os
 import re
@@ -25,6 +22,16 @@ async def main():
         pass
 
 asyncio.run(main())
+"""
+# What a worker of a Ray cluster runs before it loads its model, without the parts that need the cluster.
+WORKER_PROGRAM = """
+from unittest import mock
+from openai_frontend import load_settings
+from openai_frontend.cluster import application
+
+with mock.patch.multiple(application, serve=mock.DEFAULT, keep_replica_on_loopback=mock.DEFAULT):
+    application._enter_worker(load_settings("org/model"), needs_torch=True)
+import torch
 """
 
 needs_gnu_openmp = pytest.mark.skipif(sys.platform != "linux", reason="reads the report of GNU's runtime")
@@ -93,3 +100,9 @@ def test_verify_does_not_spin(model, tmp_path):
 @needs_gnu_openmp
 def test_a_program_that_uses_the_python_api_does_not_spin(model):
     assert set(spin_counts(run_python("-c", HOST_PROGRAM, model))) == {0}
+
+
+@pytest.mark.slow
+@needs_gnu_openmp
+def test_a_ray_worker_does_not_spin():
+    assert set(spin_counts(run_python("-c", WORKER_PROGRAM))) == {0}
