@@ -3,77 +3,75 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from engine.config import EngineConfig
 from engine.errors import EngineError, EngineUnavailable, StartupError
+from engine.files import read_json_lines
 from engine.protocol import Description, Feature, FinishReason, Report, Request, Step, TokenLogprobs
 from engine.stream import Stream
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# A request that matches no line of the script gets these words, repeated up to its max_tokens.
 WORDS = "The river runs past the old mill and on through green fields until it meets the open sea."
 DEFAULT_BATCH_SIZE = 4096
 INLINE_PROMPT_TOKENS = 2048  # a longer prompt is matched against the script in a thread
 DECODE_BLOCK = 4096  # decoding holds the GIL, so a thread decodes this many tokens at a time
+CLOSED = "The engine has been closed."
 
 
 @dataclass(frozen=True, slots=True)
 class Line:
+    """One line of a script: a prompt that contains `match` gets `output`."""
+
     match: str
     output: list[int]
-    finish: str
+    finish: str  # "stop", "length" or "error"
 
 
 @dataclass(slots=True, eq=False)
 class Playing:
+    """A request in the engine, and how far its output has come."""
+
     request: Request
     stream: Stream
     tokens: Iterator[int]
-    length: int = 0
+    length: int = 0  # of the whole output
     finish: FinishReason | None = "length"  # None fails the request after its output
     sent: int = 0
 
 
 def read_script(path: str, tokenizer: PreTrainedTokenizerBase) -> list[Line]:
-    try:
-        data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise StartupError(f"Cannot read the replay file {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise StartupError(f"Cannot read the replay file {path}: save it as UTF-8.") from error
     script = []
-    # Not splitlines(): JSON strings may hold U+2028 and its like unescaped.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if line.strip():
-            try:
-                script.append(_read_line(json.loads(line), tokenizer))
-            except (ValueError, RecursionError) as error:
-                reason = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-                raise StartupError(f"{path}, line {number}: {reason}.") from error
+    for number, entry in read_json_lines(path):
+        try:
+            script.append(_read_line(entry, tokenizer))
+        except ValueError as error:
+            raise StartupError(f"{path}, line {number}: {error}.") from error
     return script
 
 
 def _read_line(entry: Any, tokenizer: PreTrainedTokenizerBase) -> Line:
     if not isinstance(entry, dict):
         raise ValueError('expected an object such as {"match": "hi", "output": "Hello"}')
-    if unknown := entry.keys() - {"match", "output", "finish"}:
+    unknown = entry.keys() - {"match", "output", "finish"}
+    if unknown:
         raise ValueError(f"unknown key {min(unknown)!r}; the keys are match, output and finish")
-    match, output, finish = entry.get("match", ""), entry.get("output"), entry.get("finish", "stop")
+    match = entry.get("match", "")
+    output = entry.get("output")
+    finish = entry.get("finish", "stop")
     if not isinstance(match, str) or not isinstance(output, str):
         raise ValueError("match and output must be strings")
     if finish not in ("stop", "length", "error"):
         raise ValueError("finish must be stop, length or error")
-    output.encode()  # half a surrogate pair is a ValueError here, and a TypeError in the tokenizer
+    output.encode()  # Half a surrogate pair is a ValueError here. The tokenizer would raise a TypeError.
     return Line(match, tokenizer.encode(output, add_special_tokens=False), finish)
 
 
@@ -92,16 +90,17 @@ class ReplayEngine:
         self._script = read_script(config.replay_file, tokenizer) if config.replay_file else []
         self._words = tokenizer.encode(f" {WORDS}", add_special_tokens=False)
         self._step_seconds = config.replay_step_ms / 1000
+        # These two dicts serve as ordered sets.
         self._running: dict[Playing, None] = {}
         self._waiting: dict[Playing, None] = {}
-        self._matching: set[Playing] = set()
+        self._matching: set[Playing] = set()  # their prompts are being matched in a thread
         self._due: float | None = None  # when the next step is, unless the engine is idle
         self._closed = False
 
     def generate(self, request: Request) -> Stream:
         playing = Playing(request, Stream(lambda: self._forget(playing)), cycle(self._words))
         if self._closed:
-            playing.stream.fail(EngineUnavailable("The engine has been closed."))
+            playing.stream.fail(EngineUnavailable(CLOSED))
         elif self._script and len(request.prompt_ids) > INLINE_PROMPT_TOKENS:
             self._matching.add(playing)
             found = asyncio.get_running_loop().run_in_executor(None, self._find_line, request)
@@ -123,7 +122,7 @@ class ReplayEngine:
         self._closed = True
         for playing in [*self._running, *self._waiting, *self._matching]:
             self._forget(playing)
-            playing.stream.fail(EngineUnavailable("The engine has been closed."))
+            playing.stream.fail(EngineUnavailable(CLOSED))
 
     def _find_line(self, request: Request) -> Line | None:
         if not self._script:
@@ -135,22 +134,30 @@ class ReplayEngine:
             self._tokenizer.decode(ids[start : start + DECODE_BLOCK + overlap])
             for start in range(0, len(ids), DECODE_BLOCK)
         ]
-        return next((line for line in self._script if any(line.match in block for block in blocks)), None)
+        for line in self._script:
+            if any(line.match in block for block in blocks):
+                return line
+        return None
 
     def _matched(self, playing: Playing, found: asyncio.Future[Line | None]) -> None:
         self._matching.discard(playing)
-        if error := found.exception():
+        error = found.exception()
+        if error:
             playing.stream.fail(EngineError(f"Cannot decode the prompt: {error}"))
         elif not playing.stream.ended:
             self._enqueue(playing, found.result())
 
     def _enqueue(self, playing: Playing, line: Line | None) -> None:
-        playing.length = limit = playing.request.sampling.max_tokens
+        limit = playing.request.sampling.max_tokens
+        playing.length = limit
         if line:
             playing.tokens = iter(line.output)
-            playing.length = min(len(line.output), limit)
-            if len(line.output) <= limit and line.finish != "length":
-                playing.finish = "stop" if line.finish == "stop" else None
+        if line and len(line.output) <= limit:  # A longer output is cut, and so ends with "length".
+            playing.length = len(line.output)
+            if line.finish == "stop":
+                playing.finish = "stop"
+            elif line.finish == "error":
+                playing.finish = None
         self._waiting[playing] = None
         if self._due is None:
             self._schedule(time.monotonic() + self._step_seconds)
@@ -166,8 +173,12 @@ class ReplayEngine:
 
     def _step(self, due: float) -> None:
         # A GPU does not wait for a busy loop, so the steps that were missed all arrive now.
-        steps = 1 + int(max(0.0, time.monotonic() - due) / self._step_seconds) if self._step_seconds else 1
-        joining = list(islice(self._waiting, self.description.max_batch_size - len(self._running)))
+        steps = 1
+        if self._step_seconds:
+            lateness = max(0.0, time.monotonic() - due)
+            steps += int(lateness / self._step_seconds)
+        free_slots = self.description.max_batch_size - len(self._running)
+        joining = list(islice(self._waiting, free_slots))
         for playing in list(self._running):
             self._advance(playing, steps)
         for playing in joining:
@@ -183,14 +194,17 @@ class ReplayEngine:
     def _advance(self, playing: Playing, steps: int) -> None:
         sent = playing.sent
         left = playing.length - sent
-        step = Step(list(islice(playing.tokens, steps if steps < left else left)))
+        is_last = left <= steps
+        if is_last:
+            steps = left
+        step = Step(list(islice(playing.tokens, steps)))
         sampling = playing.request.sampling
         if sampling.logprobs is not None:
             step.logprobs = self._score(step.token_ids, sampling.logprobs)
         if not sent and sampling.prompt_logprobs is not None:
             step.prompt_logprobs = self._score(playing.request.prompt_ids[1:], sampling.prompt_logprobs)
         playing.sent = sent + steps
-        if steps < left:
+        if not is_last:
             playing.stream.put(step)
             return
         self._forget(playing)

@@ -88,7 +88,7 @@ async def test_the_child_gets_its_devices_and_has_no_main_module(start, starts, 
 @pytest.mark.parametrize(
     ("orders", "changes", "words"),
     [
-        ((), {"replay_file": "missing.jsonl"}, "^Cannot read the replay file"),
+        ((), {"replay_file": "missing.jsonl"}, "^Cannot read missing.jsonl"),
         (("raise",), {}, "no such kernel"),
         (("crash",), {}, "exited with status 7"),
         (("hang",), {"startup_timeout": 0.3}, "within 0.3 seconds"),
