@@ -26,10 +26,14 @@ class Address:
                 "--triton-url must be the server's gRPC address, as HOST:PORT or grpcs://HOST:PORT. "
                 "Triton's usual gRPC port is 8001."
             )
-        return cls(match["target"], bool(match["tls"]))
+        return cls(match["target"], tls=bool(match["tls"]))
 
-    def client_arguments(self, *, patient: bool) -> dict[str, Any]:
-        """For either of tritonclient's clients. A patient one's calls wait for a connection."""
+    def client_arguments(self, *, wait_for_ready: bool) -> dict[str, Any]:
+        """The arguments for tritonclient's blocking or asyncio client.
+
+        With `wait_for_ready`, a call waits for a connection. Otherwise it fails at once if there is none.
+        """
+        every_method = {"name": [{}], "waitForReady": wait_for_ready}
         options: dict[str, int | str] = {
             "grpc.max_receive_message_length": MAX_RESPONSE_BYTES,
             # gRPC's own back-off grows to two minutes, and is shared by a process's channels.
@@ -39,6 +43,6 @@ class Address:
             # Drops a connection whose far end has gone. Triton hangs up on pings under 5 minutes apart.
             "grpc.keepalive_time_ms": 330_000,
             "grpc.keepalive_timeout_ms": 20_000,
-            "grpc.service_config": json.dumps({"methodConfig": [{"name": [{}], "waitForReady": patient}]}),
+            "grpc.service_config": json.dumps({"methodConfig": [every_method]}),
         }
         return {"url": self.target, "ssl": self.tls, "channel_args": list(options.items())}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from engine.errors import EngineUnavailable, StartupError
 from engine.protocol import Request, Sampling
 from engine.remote_triton.backend import Backend
-from engine.remote_triton.executor import Pipeline, TokenModel
+from engine.remote_triton.executor import TextPipeline, TokenModel
 from engine.remote_triton.llm_backends import LlmApi, Vllm
 from engine.remote_triton.model import read_model
 from engine.remote_triton.tensors import TensorError
@@ -16,22 +16,27 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 TIMEOUT = 10.0  # seconds for the server to answer a question about itself
-BACKENDS = (TokenModel, Vllm, LlmApi, Pipeline)
+BACKENDS = (TokenModel, Vllm, LlmApi, TextPipeline)
 MAX_LISTED = 20
 
 
 class Discovery:
-    """Raises `EngineUnavailable` for what time may mend, and `StartupError` for what the operator must."""
+    """Raises `EngineUnavailable` if waiting may help, and `StartupError` if the operator must act."""
 
     def __init__(self, client: Any, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
-        self._client, self._tokenizer, self._vocab_size = client, tokenizer, vocab_size
+        self._client = client
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
 
     def find(self, name: str) -> Backend:
+        """The backend for the named model. With an empty name, the server must have one language model."""
         if name and self._client.is_model_ready(name, client_timeout=TIMEOUT):
             return self._backend(name)
         index = self._client.get_model_repository_index(client_timeout=TIMEOUT).models
-        if any(model.name == name if name else model.state == "LOADING" for model in index):
-            raise EngineUnavailable(f"{name} is not ready" if name else "its models are still loading")
+        if name and any(model.name == name for model in index):
+            raise EngineUnavailable(f"{name} is not ready")
+        if not name and any(model.state == "LOADING" for model in index):
+            raise EngineUnavailable("its models are still loading")
         ready = sorted({model.name for model in index if model.state == "READY"})
         if not ready and not self._client.is_server_ready(client_timeout=TIMEOUT):
             raise EngineUnavailable("it is not ready")
@@ -52,9 +57,7 @@ class Discovery:
         if len(suitable) == 1:
             return suitable[0]
         if suitable:
-            names = [
-                each.model.name + ("" if each.text_level else " (token-level, the best)") for each in suitable
-            ]
+            names = [_label(backend) for backend in suitable]
             raise StartupError(
                 f"The Triton server has several language models: {_listed(names)}. "
                 "Choose one with --triton-model."
@@ -67,7 +70,7 @@ class Discovery:
     def _backend(self, name: str) -> Backend:
         model = read_model(self._client, name, TIMEOUT)
         for kind in BACKENDS:
-            if kind.marks <= model.inputs.keys() and kind.outputs[0] in model.outputs:
+            if kind.signature_inputs <= model.inputs.keys() and kind.outputs[0] in model.outputs:
                 backend = kind(model, self._tokenizer, self._vocab_size)
                 _check(backend)
                 return backend
@@ -87,7 +90,8 @@ def _check(backend: Backend) -> None:
         raise StartupError(
             f"The Triton model {model.name} has an input of an unusual type: {error}"
         ) from error
-    if missing := [name for name, tensor in model.inputs.items() if tensor.required and name not in sent]:
+    missing = [name for name, tensor in model.inputs.items() if tensor.required and name not in sent]
+    if missing:
         raise StartupError(
             f"The Triton model {model.name} requires inputs that are never sent: {_listed(missing)}. "
             "Make them optional, or choose another model with --triton-model."
@@ -99,5 +103,15 @@ def _check(backend: Backend) -> None:
         )
 
 
+def _label(backend: Backend) -> str:
+    if backend.text_level:
+        return backend.model.name
+    return f"{backend.model.name} (token-level, the best)"
+
+
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:MAX_LISTED]) + ", ..." * (len(names) > MAX_LISTED) or "none"
+    if not names:
+        return "none"
+    if len(names) > MAX_LISTED:
+        names = [*names[:MAX_LISTED], "..."]
+    return ", ".join(names)

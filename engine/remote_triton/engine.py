@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, get_args
 
 import grpc
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 256  # Triton's own max_batch_size bounds one message, not the requests in flight
-SILENCE = 10.0  # seconds after which a stream from an unreachable server is given up
-LINGER = 1.0  # seconds for the server to close a finished stream, so that it does not record a cancellation
+SILENCE_SECONDS = 10.0  # after which a stream from an unreachable server is given up
+LINGER_SECONDS = 1.0  # for the server to close a finished stream, so that it records no cancellation
 FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 CLOSED = "The engine has been closed."
 DOWN = "The Triton server or its model is not available. The engine reconnects by itself."
@@ -45,11 +45,18 @@ GONE_WORDS = re.compile(
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class OpenRequest:
+    """A request whose gRPC stream is open."""
+
     stream: Stream = field(init=False)
     task: asyncio.Task[None] = field(init=False)
-    streams: bool
-    heard: float | None = None  # when its latest response came
+    streams: bool  # whether the model answers in many responses, or in one at the end
+    last_response_at: float | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """Triton does not say whether a request is queued, so one that streams waits until it is answered."""
+        return self.last_response_at is not None or not self.streams
 
     def fail(self, error: EngineError) -> None:
         self.stream.fail(error)
@@ -60,42 +67,51 @@ class TritonEngine:
     def __init__(self, config: EngineConfig, tokenizer: PreTrainedTokenizerBase) -> None:
         self._config = config
         self._address = Address.parse(config.triton_url)
-        self._calls: set[Call] = set()
+        self._calls: set[OpenRequest] = set()
         self._closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._client: Any = None  # bound to the loop, so made by the first request
+        self._client: Any = None  # The first request makes it, because it is bound to the event loop.
         self._description: Description | None = None
         self._watch = Watch(self._address, config, tokenizer, self._on_unreachable)
 
     @property
     def description(self) -> Description:
-        """Fixed once the model is found. Until then it claims everything, so that no request is blamed."""
+        """Fixed once the model is found.
+
+        Until then it claims every feature, so that a request gets "unavailable" and not "unsupported".
+        """
         if self._description:
             return self._description
-        config, found = self._config, self._watch.first
+        config = self._config
         description = Description(
             config.context_length,
             config.vocab_size,
-            found.features() if found else FEATURES,
+            FEATURES,
             config.max_batch_size or DEFAULT_BATCH_SIZE,
-            text_level=bool(found and found.text_level),
             grammar_backend="xgrammar",
         )
-        self._description = description if found else None
-        return description
+        backend = self._watch.first_backend
+        if backend is None:
+            return description
+        self._description = replace(description, features=backend.features(), text_level=backend.text_level)
+        return self._description
 
     def generate(self, request: Request) -> Stream:
         backend = self._watch.backend
-        if self._closed or backend is None:
-            return _failed(EngineUnavailable(CLOSED if self._closed else DOWN))
-        if backend.text_level and request.prompt_text is None:  # it was prepared before the model was found
+        if self._closed:
+            return _failed(EngineUnavailable(CLOSED))
+        if backend is None:
+            return _failed(EngineUnavailable(DOWN))
+        if backend.text_level and request.prompt_text is None:
+            # The request was prepared before the model was found, when the description asked for ids.
             return _failed(EngineUnavailable("The Triton model has only just become ready. Try again."))
-        if lacking := _features_used(request) - self.description.features:
+        lacking = _features_used(request) - self.description.features
+        if lacking:
             return _failed(RequestRejected(f"The Triton model cannot honour {', '.join(sorted(lacking))}."))
         if self._client is None:
             self._loop = asyncio.get_running_loop()
-            self._client = InferenceServerClient(**self._address.client_arguments(patient=True))
-        call = Call(backend.streams)
+            self._client = InferenceServerClient(**self._address.client_arguments(wait_for_ready=True))
+        call = OpenRequest(backend.streams)
         call.task = asyncio.create_task(self._run(call, backend, request))
         call.stream = Stream(call.task.cancel)
         self._calls.add(call)
@@ -104,9 +120,9 @@ class TritonEngine:
 
     def report(self) -> Report:
         alive = not self._closed and self._watch.backend is not None
-        # As far as can be told from here, a streaming request waits until its first response.
-        running = sum(call.heard is not None or not call.streams for call in self._calls)
-        return Report(alive, running, len(self._calls) - running, recovers=not alive and not self._closed)
+        running = sum(1 for call in self._calls if call.is_running)
+        waiting = len(self._calls) - running
+        return Report(alive, running, waiting, recovers=not alive and not self._closed)
 
     async def close(self) -> None:
         self._closed = True
@@ -119,7 +135,7 @@ class TritonEngine:
         if client is not None:
             await client.close()
 
-    async def _run(self, call: Call, backend: Backend, request: Request) -> None:
+    async def _run(self, call: OpenRequest, backend: Backend, request: Request) -> None:
         responses = None
         try:
             request = await prepare_request(request, self.description.grammar_backend)
@@ -133,9 +149,8 @@ class TritonEngine:
             logger.exception("Cannot exchange tensors with the Triton model %s", backend.model.name)
             call.stream.fail(EngineError(f"Cannot exchange tensors with the Triton model: {error}"))
         finally:
-            call.stream.fail(
-                EngineUnavailable(DOWN)
-            )  # gRPC ends some broken calls by cancelling their reader
+            # gRPC ends some broken calls by cancelling their reader. A stream that has ended ignores this.
+            call.stream.fail(EngineUnavailable(DOWN))
             if responses is not None:
                 responses.cancel()
 
@@ -148,13 +163,14 @@ class TritonEngine:
         """A draining server takes no new calls but still feeds its streams, which are left to finish."""
         now = time.monotonic()
         for call in self._calls:
-            if call.heard is None or now - call.heard > SILENCE:
+            if call.last_response_at is None or now - call.last_response_at > SILENCE_SECONDS:
                 call.fail(EngineUnavailable(DOWN))
 
 
-async def _relay(responses: Any, reader: Reader, call: Call) -> None:
+async def _relay(responses: Any, reader: Reader, call: OpenRequest) -> None:
+    """Put the server's responses on the request's stream, until it finishes."""
     async for result, error in responses:
-        call.heard = time.monotonic()
+        call.last_response_at = time.monotonic()
         if error is not None:
             raise _failure(error.message())
         step = reader.read(decode(result.get_response()))
@@ -162,9 +178,9 @@ async def _relay(responses: Any, reader: Reader, call: Call) -> None:
             call.stream.put(step)
         if step.finish:
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(anext(responses, None), LINGER)
+                await asyncio.wait_for(anext(responses, None), LINGER_SECONDS)
             return
-    if call.heard is None:
+    if call.last_response_at is None:
         raise EngineError("The Triton server closed the stream without a response.")
     call.stream.put(reader.end())
 
@@ -188,18 +204,24 @@ def _failure(message: str, code: grpc.StatusCode | None = None) -> EngineError:
     if code in GONE_CODES or GONE_WORDS.search(message):
         return EngineUnavailable(DOWN)
     last_line = message.strip().rpartition("\n")[2][:500]  # the BLS model sends a whole traceback
-    kind = RequestRejected if code == grpc.StatusCode.INVALID_ARGUMENT else EngineError
-    return kind(f"The Triton server failed the request: {last_line}")
+    problem = f"The Triton server failed the request: {last_line}"
+    if code == grpc.StatusCode.INVALID_ARGUMENT:
+        return RequestRejected(problem)
+    return EngineError(problem)
 
 
 def _features_used(request: Request) -> set[str]:
-    sampling, neutral = request.sampling, Sampling(1)
+    """The features whose sampling field differs from its default, and the kind of any constraint."""
+    sampling = request.sampling
+    defaults = Sampling(max_tokens=1)
     used: set[str] = {
-        name for name in FEATURES if getattr(sampling, name, None) != getattr(neutral, name, None)
+        name for name in FEATURES if getattr(sampling, name, None) != getattr(defaults, name, None)
     }
     if set(sampling.stop_token_ids) <= set(sampling.eos_token_ids):
         used.discard("stop_token_ids")
-    return used | {request.constraint.kind} if request.constraint else used
+    if request.constraint:
+        used.add(request.constraint.kind)
+    return used
 
 
 def _failed(error: EngineError) -> Stream:

@@ -14,7 +14,13 @@ import numpy as np
 
 from engine.errors import EngineError
 from engine.protocol import Feature, Request, Sampling, Step
-from engine.remote_triton.backend import Backend, Reader, TextReader, filters
+from engine.remote_triton.backend import (
+    DROPS_SPECIAL_TOKENS,
+    Backend,
+    Reader,
+    TextReader,
+    temperature_and_filters,
+)
 from engine.remote_triton.model import Outputs, RemoteModel, Values
 
 if TYPE_CHECKING:
@@ -25,15 +31,22 @@ GUIDE_TYPES = MappingProxyType({"json_schema": "json_schema", "regex": "regex", 
 
 
 def _end_id(sampling: Sampling) -> int:
-    return NO_END_ID if sampling.ignore_eos or not sampling.eos_token_ids else sampling.eos_token_ids[0]
+    """The one EOS id that the executor takes."""
+    if sampling.ignore_eos or not sampling.eos_token_ids:
+        return NO_END_ID
+    return sampling.eos_token_ids[0]
 
 
 def _stop_ids(sampling: Sampling) -> list[int]:
-    """The other ending ids. The executor would stop on them before `min_tokens`, so then it is not told."""
-    return [] if sampling.min_tokens else sorted(sampling.ending_ids - {_end_id(sampling)})
+    """The other ending ids, which are sent as stop words."""
+    if sampling.min_tokens:
+        return []  # The executor would obey a stop word before `min_tokens`.
+    return sorted(sampling.ending_ids - {_end_id(sampling)})
 
 
 class Executor(Backend):
+    """The sampling inputs that the token-level model and the pipelines in front of it share."""
+
     def features(self) -> frozenset[Feature]:
         needs: dict[Feature, tuple[str, ...]] = {
             "top_k": ("top_k", "runtime_top_k"),
@@ -48,14 +61,15 @@ class Executor(Backend):
         if self.model.parameters.get("guided_decoding_backend", "").lower() == "xgrammar":
             guide = ("guided_decoding_guide",)
             needs |= {"json_schema": guide, "regex": guide, "grammar": guide}
-        return self.with_inputs(needs)
+        return self.features_with_inputs(needs)
 
     def values(self, request: Request) -> Values:
-        sampling, constraint = request.sampling, request.constraint
-        temperature, top_k, top_p = filters(sampling)
-        # Left to itself, the executor gives every request the same seed.
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        return {
+        sampling = request.sampling
+        temperature, top_k, top_p = temperature_and_filters(sampling)
+        seed = sampling.seed
+        if seed is None:
+            seed = secrets.randbits(63)  # The executor's default is the same seed for every request.
+        values: Values = {
             "temperature": temperature,
             **dict.fromkeys(("top_k", "runtime_top_k"), top_k),
             **dict.fromkeys(("top_p", "runtime_top_p"), top_p),
@@ -64,12 +78,15 @@ class Executor(Backend):
             **dict.fromkeys(("stream", "streaming"), self.streams),
             "presence_penalty": sampling.presence_penalty or None,
             "frequency_penalty": sampling.frequency_penalty or None,
-            "repetition_penalty": None if sampling.repetition_penalty == 1 else sampling.repetition_penalty,
             "end_id": _end_id(sampling),
             "exclude_input_in_output": True,
-            "guided_decoding_guide_type": constraint and GUIDE_TYPES[constraint.kind],
-            "guided_decoding_guide": constraint and constraint.source,
         }
+        if sampling.repetition_penalty != 1:
+            values["repetition_penalty"] = sampling.repetition_penalty
+        if request.constraint:
+            values["guided_decoding_guide_type"] = GUIDE_TYPES[request.constraint.kind]
+            values["guided_decoding_guide"] = request.constraint.source
+        return values
 
     def echoes(self) -> bool:
         setting = "exclude_input_in_output"
@@ -78,7 +95,7 @@ class Executor(Backend):
 
 class TokenModel(Executor):
     kind = "TensorRT-LLM's token-level model"
-    marks = frozenset({"input_ids", "request_output_len", "end_id"})
+    signature_inputs = frozenset({"input_ids", "request_output_len", "end_id"})
     outputs = ("output_ids", "sequence_length")
     text_level = False
 
@@ -88,7 +105,7 @@ class TokenModel(Executor):
             "stop_token_ids": ("input_ids",),
             "logit_bias": ("embedding_bias",),
         }
-        return super().features() | self.with_inputs(needs)
+        return super().features() | self.features_with_inputs(needs)
 
     def values(self, request: Request) -> Values:
         sampling = request.sampling
@@ -97,11 +114,14 @@ class TokenModel(Executor):
             "input_lengths": len(request.prompt_ids),
             "request_output_len": sampling.max_tokens,
         }
-        if stops := _stop_ids(sampling):  # a row of words, and a row of where each ends
+        stops = _stop_ids(sampling)
+        if stops:
+            # The first row holds the words' ids, and the second where each word ends. Ours are one id each.
             values["stop_words_list"] = np.array([stops, range(1, len(stops) + 1)])
         if sampling.logit_bias:
-            values["embedding_bias"] = bias = np.zeros(self.vocab_size, np.float32)
+            bias = np.zeros(self.vocab_size, np.float32)
             bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+            values["embedding_bias"] = bias
         return values
 
     def reader(self, request: Request) -> Reader:
@@ -110,14 +130,18 @@ class TokenModel(Executor):
 
 class TokenReader:
     def __init__(self, sampling: Sampling, vocab_size: int) -> None:
-        self._sampling, self._vocab_size = sampling, vocab_size
+        self._sampling = sampling
+        self._vocab_size = vocab_size
         self._ending_ids = sampling.ending_ids
         self._count = 0
 
     def read(self, outputs: Outputs) -> Step:
         ids = outputs.get("output_ids", [])
+        lengths = outputs.get("sequence_length")
+        if lengths:
+            ids = ids[: min(lengths)]  # The rest is padding.
         step = Step([])
-        for token in ids[: min(outputs.get("sequence_length") or [len(ids)])]:  # the rest is padding
+        for token in ids:
             if not 0 <= token < self._vocab_size:
                 raise EngineError(
                     f"The Triton model gave the token id {token}, so the tokenizer is not its own."
@@ -134,18 +158,21 @@ class TokenReader:
 
     def end(self) -> Step:
         end_id = _end_id(self._sampling)
-        return Step([], "length") if end_id == NO_END_ID else Step([end_id], "stop")
+        if end_id == NO_END_ID:
+            return Step([], "length")
+        return Step([end_id], "stop")
 
 
-class Pipeline(Executor):
+class TextPipeline(Executor):
     kind = "TensorRT-LLM's ensemble or BLS model"
-    marks = frozenset({"text_input", "max_tokens"})
+    signature_inputs = frozenset({"text_input", "max_tokens"})
     outputs = ("text_output", "num_output_tokens")
 
     def __init__(self, model: RemoteModel, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> None:
         super().__init__(model, tokenizer, vocab_size)
         self._accumulates = model.flag("accumulate_tokens", False)
-        # Otherwise it decodes each token alone, which under SentencePiece loses every word's leading space.
+        # Without accumulate_tokens, the server decodes each streamed token alone. Under SentencePiece that
+        # loses every word's leading space, so such a model is not streamed.
         ids = tokenizer.encode("one two", add_special_tokens=False)
         keeps_spaces = " " in "".join(str(tokenizer.decode([token])) for token in ids).strip()
         self.streams = model.decoupled and (self._accumulates or keeps_spaces)
@@ -165,15 +192,13 @@ class Pipeline(Executor):
         found = super().caveats()
         if self.model.flag("skip_special_tokens", True):
             found.append(
-                "drops special tokens, so tool calls or reasoning that they mark cannot be parsed; "
-                "set skip_special_tokens to false in the postprocessing model"
+                f"{DROPS_SPECIAL_TOKENS}; set skip_special_tokens to false in the postprocessing model"
             )
         if self.model.decoupled and not self._accumulates:
-            harm = (
-                "garbles characters that span tokens"
-                if self.streams
-                else "loses spaces, so it is not streamed"
-            )
+            if self.streams:
+                harm = "garbles characters that span tokens"
+            else:
+                harm = "loses spaces, so it is not streamed"
             found.append(
                 f"decodes each streamed token alone, which {harm}; "
                 "use the token-level model, or the BLS model with accumulate_tokens"
@@ -181,33 +206,36 @@ class Pipeline(Executor):
         return found
 
     def _prompt(self, request: Request) -> str:
-        """The caller leaves the first token to the server's tokenizer, which may be set not to add it."""
-        text, start = request.prompt_text or "", str(self.tokenizer.bos_token or "")
-        if (
-            self.model.flag("add_special_tokens", True)
-            or request.prompt_ids[0] != self.tokenizer.bos_token_id
-        ):
-            return text
-        return text if text.startswith(start) else start + text
+        """The prompt's text, with BOS written out if it needs one and the server's tokenizer adds none."""
+        text = request.prompt_text or ""
+        needs_bos = request.prompt_ids[0] == self.tokenizer.bos_token_id
+        server_adds_bos = self.model.flag("add_special_tokens", True)
+        bos = str(self.tokenizer.bos_token or "")
+        if needs_bos and not server_adds_bos and not text.startswith(bos):
+            return bos + text
+        return text
 
     def _stop_words(self, sampling: Sampling) -> list[str]:
-        return [word for token in _stop_ids(sampling) if (word := str(self.tokenizer.decode([token])))]
+        words = [str(self.tokenizer.decode([token])) for token in _stop_ids(sampling)]
+        return [word for word in words if word]
 
 
 class PipelineReader(TextReader):
+    """Also removes stop words, and counts tokens, since only their number tells "length" from "stop"."""
+
     def __init__(
         self, backend: Backend, request: Request, stop_words: list[str], *, cumulative: bool
     ) -> None:
         super().__init__(backend, request, cumulative=cumulative)
         self._stop_words = stop_words
-        self._told = 0  # tokens, where the server counts them
+        self._reported_tokens = 0  # stays 0 if the model has no `num_output_tokens`
         self._responses = 0
         self._last_was_empty = False
 
     def read(self, outputs: Outputs) -> Step:
         held = self._held
         step = super().read(outputs)
-        self._told += sum(outputs.get("num_output_tokens", ()))
+        self._reported_tokens += sum(outputs.get("num_output_tokens", ()))
         if "text_output" in outputs:
             self._responses += 1
             self._last_was_empty = not step.text and self._held == held
@@ -217,8 +245,13 @@ class PipelineReader(TextReader):
         return step
 
     def count_tokens(self) -> int:
-        if self._told:
-            return self._told
-        # A response holds one token, or several under speculative decoding; the one for `end_id` holds none.
-        streamed = self._responses - self._last_was_empty if self._backend.streams else 0
-        return max(streamed, super().count_tokens())
+        if self._reported_tokens:
+            return self._reported_tokens
+        tokenized = super().count_tokens()
+        if not self._backend.streams:
+            return tokenized
+        # Each response holds at least one token, except an empty last one, which stands for `end_id`.
+        at_least = self._responses
+        if self._last_was_empty:
+            at_least -= 1
+        return max(at_least, tokenized)

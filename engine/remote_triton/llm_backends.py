@@ -5,7 +5,14 @@ from __future__ import annotations
 import json
 
 from engine.protocol import Feature, Request, Sampling
-from engine.remote_triton.backend import Backend, Reader, TextReader, filters, is_greedy
+from engine.remote_triton.backend import (
+    DROPS_SPECIAL_TOKENS,
+    Backend,
+    Reader,
+    TextReader,
+    is_greedy,
+    temperature_and_filters,
+)
 from engine.remote_triton.model import Values
 
 # vLLM's sampling parameters that mean what our fields of the same name do.
@@ -24,15 +31,18 @@ VLLM_OPTIONS: tuple[Feature, ...] = (
 
 class LlmApi(Backend):
     kind = "TensorRT-LLM's LLM API backend"
-    marks = frozenset({"text_input", "sampling_param_max_tokens"})
+    signature_inputs = frozenset({"text_input", "sampling_param_max_tokens"})
     outputs = ("text_output", "finish_reason")
 
     def features(self) -> frozenset[Feature]:
-        # It has inputs for a seed and penalties too. Some releases ignore them, and none tells its release.
-        return self.with_inputs({"top_k": ("sampling_param_top_k",), "top_p": ("sampling_param_top_p",)})
+        # The model has inputs for a seed and penalties too. They are not offered, because some releases
+        # ignore them, and the server does not say which release it runs.
+        return self.features_with_inputs(
+            {"top_k": ("sampling_param_top_k",), "top_p": ("sampling_param_top_p",)}
+        )
 
     def values(self, request: Request) -> Values:
-        temperature, top_k, top_p = filters(request.sampling)
+        temperature, top_k, top_p = temperature_and_filters(request.sampling)
         return {
             "text_input": request.prompt_text,
             "streaming": self.streams,
@@ -48,32 +58,31 @@ class LlmApi(Backend):
         return TextReader(self, request, cumulative=True)
 
     def caveats(self) -> list[str]:
-        dropped = "drops special tokens, so tool calls or reasoning that they mark cannot be parsed"
-        return [*super().caveats(), dropped]
+        return [*super().caveats(), DROPS_SPECIAL_TOKENS]
 
 
 class Vllm(Backend):
     kind = "the vLLM backend"
-    marks = frozenset({"text_input", "sampling_parameters"})
+    signature_inputs = frozenset({"text_input", "sampling_parameters"})
     outputs = ("text_output", "finish_reason")
 
     def features(self) -> frozenset[Feature]:
         return frozenset((*VLLM_OPTIONS, "stop_token_ids"))
 
     def values(self, request: Request) -> Values:
-        sampling, neutral = request.sampling, Sampling(1)
-        options: dict[str, object] = {
-            name: value
-            for name in VLLM_OPTIONS
-            if (value := getattr(sampling, name)) != getattr(neutral, name)
-        }
+        sampling = request.sampling
+        defaults = Sampling(max_tokens=1)
+        options: dict[str, object] = {}
+        for name in VLLM_OPTIONS:
+            if getattr(sampling, name) != getattr(defaults, name):
+                options[name] = getattr(sampling, name)
         options |= {
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
-        if is_greedy(sampling):  # it refuses a top_p of 0
+        if is_greedy(sampling):  # vLLM refuses a top_p of 0.
             options |= {"temperature": 0.0, "top_p": 1.0}
         if sampling.ending_ids:
             options["stop_token_ids"] = sorted(sampling.ending_ids)

@@ -31,11 +31,13 @@ class RemoteModel:
     parameters: Mapping[str, str]  # its own, over those of the models that it calls
 
     def flag(self, name: str, default: bool) -> bool:
-        """A parameter as the backends read it: an unfilled template leaves the default."""
+        """A true-or-false parameter. Anything else, such as an unfilled `${name}`, gives the default."""
         value = self.parameters.get(name, "").lower()
         if value in ("true", "t", "yes", "y", "1"):
             return True
-        return default and value not in ("false", "f", "no", "n", "0")
+        if value in ("false", "f", "no", "n", "0"):
+            return False
+        return default
 
     def encode(self, values: Values) -> list[InferInput]:
         """The values that this model has inputs for, in its types and ranks."""
@@ -43,13 +45,15 @@ class RemoteModel:
         for name, value in values.items():
             if value is None or name not in self.inputs:
                 continue
-            datatype, rank = self.inputs[name].datatype, self.inputs[name].rank
+            datatype = self.inputs[name].datatype
             if isinstance(value, np.ndarray):
                 array = value.astype(DATATYPES[datatype])
+            elif isinstance(value, list):
+                array = from_json(name, datatype, [len(value)], value)
             else:
-                items = value if isinstance(value, list) else [value]
-                array = from_json(name, datatype, [len(items)], items)
-            array = array.reshape((1,) * (rank - array.ndim) + array.shape)
+                array = from_json(name, datatype, [1], [value])
+            batch_dimensions = (1,) * (self.inputs[name].rank - array.ndim)
+            array = array.reshape(batch_dimensions + array.shape)
             tensor = InferInput(name, list(array.shape), datatype)
             tensor.set_data_from_numpy(array)
             tensors.append(tensor)
@@ -62,34 +66,44 @@ def decode(response: Any) -> Outputs:
         if index >= len(response.raw_output_contents):
             raise TensorError(tensor.name, "came without raw contents")
         raw = response.raw_output_contents[index]
-        outputs[tensor.name] = from_bytes(tensor.name, tensor.datatype, [*tensor.shape], raw).ravel().tolist()
+        array = from_bytes(tensor.name, tensor.datatype, list(tensor.shape), raw)
+        outputs[tensor.name] = array.ravel().tolist()
     return outputs
 
 
 def read_model(client: Any, name: str, timeout: float) -> RemoteModel:
-    """Ask tritonclient's blocking client."""
+    """Ask the server about a model, through tritonclient's blocking client."""
     metadata = client.get_model_metadata(name, client_timeout=timeout)
     config = client.get_model_config(name, client_timeout=timeout).config
-    parts = [client.get_model_config(part, client_timeout=timeout).config for part in _parts(config)]
+    inner_configs = [
+        client.get_model_config(inner, client_timeout=timeout).config for inner in _inner_models(config)
+    ]
+
     required = {tensor.name for tensor in config.input if not tensor.optional}
-    return RemoteModel(
-        name=name,
-        inputs={t.name: Input(t.datatype, len(t.shape), t.name in required) for t in metadata.inputs},
-        outputs=frozenset(tensor.name for tensor in metadata.outputs),
-        decoupled=any(
-            each.model_transaction_policy.decoupled
-            for each in ([config, *parts] if config.ensemble_scheduling.step else [config])
-        ),
-        parameters={
-            key: value.string_value for each in (*parts, config) for key, value in each.parameters.items()
-        },
-    )
+    inputs = {
+        tensor.name: Input(tensor.datatype, len(tensor.shape), tensor.name in required)
+        for tensor in metadata.inputs
+    }
+    outputs = frozenset(tensor.name for tensor in metadata.outputs)
+
+    decoupled = config.model_transaction_policy.decoupled
+    if config.ensemble_scheduling.step:  # An ensemble is decoupled if any of its steps is.
+        decoupled = decoupled or any(inner.model_transaction_policy.decoupled for inner in inner_configs)
+
+    parameters = {}
+    for each in (*inner_configs, config):
+        for key, value in each.parameters.items():
+            parameters[key] = value.string_value
+    return RemoteModel(name, inputs, outputs, decoupled, parameters)
 
 
-def _parts(config: Any) -> list[str]:
-    """The models that an ensemble or TensorRT-LLM's BLS model calls. Their parameters decide its habits."""
-    if "accumulate_tokens" not in config.parameters:
+def _inner_models(config: Any) -> list[str]:
+    """The models that an ensemble or TensorRT-LLM's BLS model calls. Their parameters affect its output."""
+    is_bls = "accumulate_tokens" in config.parameters
+    if not is_bls:
         return [step.model_name for step in config.ensemble_scheduling.step]
+    token_model = "tensorrt_llm"
     named = config.parameters.get("tensorrt_llm_model_name")
-    core = named.string_value if named else ""
-    return ["preprocessing", core if core and "${" not in core else "tensorrt_llm", "postprocessing"]
+    if named and named.string_value and "${" not in named.string_value:  # `${...}` is an unfilled template.
+        token_model = named.string_value
+    return ["preprocessing", token_model, "postprocessing"]

@@ -1,7 +1,7 @@
 """KServe v2 tensors to and from numpy arrays, as raw bytes or as JSON data.
 
 In an array, BYTES elements are `bytes` objects, and BF16 ones are float32, since numpy has no such type.
-Nothing is allocated on the word of a shape: the data must be there first.
+A shape alone never causes an allocation: its size is first checked against the data that came.
 """
 
 from __future__ import annotations
@@ -54,7 +54,8 @@ class TensorError(ValueError):
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(name, problem)
-        self.name, self.problem = name, problem
+        self.name = name
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"Tensor {self.name!r:.100} {self.problem}."
@@ -62,14 +63,17 @@ class TensorError(ValueError):
 
 def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: bytes | memoryview) -> NDArray[Any]:
     """Read a tensor's raw contents. The array may be a read-only view of them."""
-    dtype, count = _dtype(name, datatype), element_count(name, shape)
+    dtype = _dtype(name, datatype)
+    count = element_count(name, shape)
     if datatype == "BYTES":
         return _reshape(name, _objects(_split(name, raw, count)), shape)
-    size = count * (2 if datatype == "BF16" else dtype.itemsize)
+    size = count * dtype.itemsize
+    if datatype == "BF16":
+        size = count * 2  # Its dtype is float32, which is twice as wide.
     if len(raw) != size:
         raise TensorError(name, f"has {len(raw)} bytes, but {datatype} of shape {list(shape)} takes {size}")
     if datatype == "BF16":
-        return _reshape(name, _widen(np.frombuffer(raw, "<u2")), shape)
+        return _reshape(name, _from_bfloat16_bits(np.frombuffer(raw, "<u2")), shape)
     if datatype == "BOOL" and count and np.frombuffer(raw, "u1").max() > 1:
         raise TensorError(name, "is BOOL, so each of its bytes must be 0 or 1")
     return _reshape(name, np.frombuffer(raw, dtype), shape)
@@ -80,7 +84,9 @@ def from_json(name: str, datatype: str, shape: Sequence[int], data: object) -> N
     count = element_count(name, shape)
     if not isinstance(data, list):
         raise TensorError(name, "must have a list as its data")
-    values = _flatten(name, data, shape) if data and isinstance(data[0], list) else data
+    values = data
+    if data and isinstance(data[0], list):
+        values = _flatten(name, data, shape)
     if len(values) != count:
         raise TensorError(name, f"has {len(values)} elements, but shape {list(shape)} takes {count}")
     return _reshape(name, _convert(name, datatype, values), shape)
@@ -91,7 +97,9 @@ def to_bytes(name: str, datatype: str, array: NDArray[Any]) -> bytes:
     flat = _cast(name, datatype, array)
     if datatype == "BYTES":
         return b"".join(chain.from_iterable((LENGTH.pack(len(item)), item) for item in flat))
-    return (_narrow(flat) if datatype == "BF16" else flat).tobytes()
+    if datatype == "BF16":
+        return _to_bfloat16_bits(flat).tobytes()
+    return flat.tobytes()
 
 
 def to_json(name: str, datatype: str, array: NDArray[Any]) -> list[Any]:
@@ -109,7 +117,7 @@ def to_json(name: str, datatype: str, array: NDArray[Any]) -> list[Any]:
 
 
 def element_count(name: str, shape: Sequence[int]) -> int:
-    """How many elements a shape holds, having checked that it is one."""
+    """How many elements a shape holds. Raises `TensorError` if it is no valid shape."""
     if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
         raise TensorError(name, f"must have a list of at most {MAX_RANK} sizes as its shape")
     if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
@@ -131,12 +139,18 @@ def _reshape(name: str, flat: NDArray[Any], shape: Sequence[int]) -> NDArray[Any
 
 
 def _split(name: str, raw: bytes | memoryview, count: int) -> list[bytes]:
+    """The elements of a BYTES tensor, each of which follows its length."""
     if count * LENGTH.size > len(raw):
         raise TensorError(name, f"has {len(raw)} bytes, too few for {count} BYTES elements")
-    items, end = [], 0
+    items = []
+    end = 0
     for index in range(count):
         start = end + LENGTH.size
-        if start > len(raw) or (end := start + LENGTH.unpack_from(raw, end)[0]) > len(raw):
+        length = 0
+        if start <= len(raw):
+            (length,) = LENGTH.unpack_from(raw, end)
+        end = start + length
+        if end > len(raw):
             raise TensorError(name, f"has {len(raw)} bytes, which end inside BYTES element {index}")
         items.append(bytes(raw[start:end]))
     if end != len(raw):
@@ -194,20 +208,21 @@ def _round(datatype: str, exact: NDArray[np.float64]) -> NDArray[Any]:
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = exact.astype(DATATYPES[datatype])
     if datatype == "BF16":
-        rounded = _widen(_narrow(rounded))
+        rounded = _from_bfloat16_bits(_to_bfloat16_bits(rounded))
     if (np.isinf(rounded) & np.isfinite(exact)).any():
         raise OverflowError
     return rounded
 
 
-def _narrow(values: NDArray[Any]) -> NDArray[Any]:
+def _to_bfloat16_bits(values: NDArray[Any]) -> NDArray[Any]:
     """The bits of the nearest bfloat16 to each float32, with ties to even."""
     bits = values.view("<u4")
     nearest = (bits + (np.uint32(0x7FFF) + ((bits >> 16) & 1))) >> 16
-    narrow: NDArray[Any] = np.where(np.isnan(values), (bits >> 16) | 0x40, nearest).astype("<u2")
+    quiet_nan = (bits >> 16) | 0x40  # Rounding could turn a NaN into infinity.
+    narrow: NDArray[Any] = np.where(np.isnan(values), quiet_nan, nearest).astype("<u2")
     return narrow
 
 
-def _widen(bits: NDArray[Any]) -> NDArray[Any]:
+def _from_bfloat16_bits(bits: NDArray[Any]) -> NDArray[Any]:
     wide: NDArray[Any] = (bits.astype("<u4") << 16).view("<f4")
     return wide

@@ -19,18 +19,19 @@ from engine.errors import EngineUnavailable, StartupError
 from engine.remote_triton.address import Address
 from engine.remote_triton.backend import Backend
 from engine.remote_triton.discovery import TIMEOUT, Discovery
+from engine.threads import in_daemon_thread
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
-INTERVAL = 0.5  # seconds between checks
+POLL_SECONDS = 0.5
 UNREACHABLE = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED", "StatusCode.CANCELLED")
 
 
 class Unreachable(EngineUnavailable):
-    pass
+    """The server itself does not answer."""
 
 
 class Watch:
@@ -41,13 +42,15 @@ class Watch:
         tokenizer: PreTrainedTokenizerBase,
         on_unreachable: Callable[[], None],
     ) -> None:
-        """Looks once before it returns. `on_unreachable` is called on the thread, after each such check."""
+        """Checks once before it returns. `on_unreachable` is called after each check that gets no answer."""
         self.backend: Backend | None = None  # None while the model cannot be used
-        self.first: Backend | None = None  # the model as first found, which callers have been told of
-        self._target, self._name, self._on_unreachable = address.target, config.model, on_unreachable
-        self._client = InferenceServerClient(**address.client_arguments(patient=False))
+        self.first_backend: Backend | None = None  # The engine's description is made from this one.
+        self._target = address.target
+        self._name = config.model
+        self._on_unreachable = on_unreachable
+        self._client = InferenceServerClient(**address.client_arguments(wait_for_ready=False))
         self._discovery = Discovery(self._client, tokenizer, config.vocab_size)
-        self._problem: type[Exception] | None = None
+        self._problem: type[Exception] | None = None  # kept so that an outage is logged once
         self._stopping = threading.Event()
         try:
             self._check()
@@ -56,16 +59,16 @@ class Watch:
         except StartupError:
             self._client.close()
             raise
-        threading.Thread(target=self._run, name="triton-watch", daemon=True).start()
+        in_daemon_thread(self._run, "triton-watch")
 
     def stop(self) -> None:
         self._stopping.set()
 
     def _run(self) -> None:
-        while not self._stopping.wait(INTERVAL):
+        while not self._stopping.wait(POLL_SECONDS):
             try:
                 self._check()
-            except Exception as problem:  # whatever the server says, the watch must outlive it
+            except Exception as problem:  # No answer of the server's may end this thread.
                 self._lose(problem)
         self._client.close()
 
@@ -85,15 +88,19 @@ class Watch:
             ) from error
 
     def _adopt(self, backend: Backend) -> None:
-        first, name = self.first or backend, backend.model.name
+        name = backend.model.name
+        first = self.first_backend or backend
         if backend.text_level != first.text_level or not backend.features() >= first.features():
             raise StartupError(
                 f"{name} has come back with other tensors or fewer features. Restart to use it."
             )
         logger.info("Triton at %s serves %s, as %s", self._target, name, backend.kind)
-        for caveat in backend.caveats() if self.first is None else ():
-            logger.warning("The Triton model %s %s", name, caveat)
-        self._name, self._problem, self.first = name, None, first
+        if self.first_backend is None:
+            for caveat in backend.caveats():
+                logger.warning("The Triton model %s %s", name, caveat)
+        self._name = name
+        self._problem = None
+        self.first_backend = first
         self.backend = backend
 
     def _lose(self, problem: Exception) -> None:

@@ -17,7 +17,7 @@ from tests.support.models import SMOL, model_folder
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr("engine.remote_triton.watch.INTERVAL", 0.02)
+    monkeypatch.setattr("engine.remote_triton.watch.POLL_SECONDS", 0.02)
 
 
 async def assert_down(engine):
@@ -93,7 +93,7 @@ async def test_a_hung_server_fails_its_streams(quick, pair, monkeypatch):
     await until(lambda: stream.backlog)
     with monkeypatch.context() as impatient:
         impatient.setattr("engine.remote_triton.watch.TIMEOUT", 0.1)
-        impatient.setattr("engine.remote_triton.engine.SILENCE", 0.1)
+        impatient.setattr("engine.remote_triton.engine.SILENCE_SECONDS", 0.1)
         standin.awake.clear()
         with pytest.raises(EngineUnavailable):
             await collect(stream)
