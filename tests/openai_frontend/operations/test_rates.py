@@ -14,6 +14,7 @@ from openai_frontend.operations.buckets import LocalBuckets
 from openai_frontend.operations.exchange import Caller, Exchange
 from openai_frontend.operations.logs import JsonFormat
 from openai_frontend.operations.rates import OPEN_ENDED_TOKENS, Rates, duration
+from tests.engine.remote_triton import standins
 from tests.openai_frontend.operations.watching import bearer, chat, chat_body, keyed, settled
 from tests.support.models import EMBEDDER, model_folder
 from tests.support.redis_server import free_port, redis_server
@@ -72,15 +73,36 @@ def test_a_reply_with_no_limit_reserves_less_than_the_context(server):
     assert reply.headers["x-ratelimit-reset-tokens"] == duration(reserved * 60 / 100)
 
 
-def test_a_client_that_leaves_pays_for_what_was_made(server, caplog, monkeypatch):
+@pytest.fixture
+def text_level_server():
+    """An engine that answers in text, and so does not say how many tokens it made."""
+    standin = standins.start("vllm")
+    standin.script = " river" * 8000
+    flags = ["--engine", "triton", "--triton-url", standin.url]
+    try:
+        with keyed({"leaver": {"tokens_per_minute": 100}}, *flags, replayed=False) as running:
+            yield running
+    finally:
+        standin.stop()
+
+
+@pytest.mark.parametrize(
+    ("server_fixture", "fields", "once_per_token"),
+    [("server", {"logprobs": True}, '"top_logprobs"'), ("text_level_server", {}, "river")],
+    ids=["token-level", "text-level"],
+)
+def test_a_client_that_leaves_pays_for_what_was_made(
+    request, server_fixture, fields, once_per_token, caplog, monkeypatch
+):
+    server = request.getfixturevalue(server_fixture)
     monkeypatch.setattr(server.services.operations._rates._buckets, "_clock", lambda: 0.0)  # no refill
     settled(server)
     caplog.set_level(logging.INFO, "openai_frontend")
-    body = chat_body("go on", stream=True, max_tokens=8000, logprobs=True)
+    body = chat_body("go on", stream=True, max_tokens=8000, **fields)
     with server.http.stream("POST", "/v1/chat/completions", json=body, headers=bearer("leaver")) as stream:
         received, lines = 0, stream.iter_lines()
         while received < 20:
-            received += next(lines).count('"top_logprobs"')
+            received += next(lines).count(once_per_token)
         refused = chat(server, bearer("leaver"))
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "60")
     settled(server)

@@ -18,13 +18,15 @@ SCRIPT = [
 
 
 @contextmanager
-def keyed(keys, *arguments, names=(NAME,)):
+def keyed(keys, *arguments, names=(NAME,), replayed=True):
     """`keys` maps names to their other settings. The secret of `web` is `sk-web`."""
     source = str(model_folder(SMOL, weights=False))
     with tempfile.TemporaryDirectory() as folder:
         script, config = Path(folder) / "script.jsonl", Path(folder) / "config.yaml"
         script.write_text("".join(json.dumps(line) + "\n" for line in SCRIPT))
-        models = [{"model": source, "name": n, "engine": "replay", "replay_file": str(script)} for n in names]
+        models = [{"model": source, "name": name} for name in names]
+        if replayed:
+            models = [{**model, "engine": "replay", "replay_file": str(script)} for model in models]
         entries = [{"name": name, "key": f"sk-{name}", **rest} for name, rest in keys.items()]
         config.write_text(json.dumps({"models": models, "keys": entries}))
         with serve("--config", config, *arguments) as server:
