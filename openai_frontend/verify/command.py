@@ -255,6 +255,8 @@ async def _use_engine(
     run = EngineRun()
     if engine.description.features.intersection(get_args(ConstraintKind)):
         run.grammar_backend = engine.description.grammar_backend
+    if questions:
+        print(f"Running {len(questions)} prompts on the engine", file=sys.stderr)
     try:
         try:
             run.answers = await ask_engine(engine, model, questions)
@@ -274,6 +276,7 @@ def _compare_with_reference(
 ) -> list[Verdict]:
     from openai_frontend.verify.reference import Reference
 
+    print("Running the prompts in transformers, on the CPU", file=sys.stderr)
     gc.collect()  # Frees the closed engine's weights.
     reference = Reference(folder, model.settings.trust_remote_code)
     verdicts = []
