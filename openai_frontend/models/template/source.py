@@ -1,14 +1,16 @@
 """Finds a chat template's text: in the operator's file, with the checkpoint, or among our own."""
 
-import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.files import read_json_object, read_text
+from engine.files import parse_json, read_json_object, read_text
 from openai_frontend.errors import StartupError
 from openai_frontend.models.template.builtin import builtin_source
 from openai_frontend.models.text import Tokenizer
+
+_TEMPLATE_KEY = re.compile(r"""["'“]chat_template["'”]\s*:""")
 
 
 def template_source(tokenizer: Tokenizer, override_file: str | None) -> str | None:
@@ -57,19 +59,13 @@ def _one_template(templates: Any) -> str | None:
 
 
 def _read(path: str) -> str:
-    text = read_text(Path(path).expanduser())
-    source = _from_json(text) or text
+    """The template in a Jinja file, or inside a tokenizer_config.json or chat_template.json."""
+    source = read_text(Path(path).expanduser())
+    # A JSON file with a mistake in it must be refused: as Jinja, it would render a prompt of JSON.
+    if _TEMPLATE_KEY.search(source):
+        document = parse_json(source, path)
+        templates = document.get("chat_template") if isinstance(document, dict) else None
+        source = _one_template(templates) or ""
     if "messages" not in source:
         raise StartupError(f"{path} is no chat template: it never reads `messages`. Give a Jinja file.")
     return source
-
-
-def _from_json(text: str) -> str | None:
-    """The template inside a tokenizer_config.json or chat_template.json."""
-    try:
-        document = json.loads(text)
-    except ValueError:
-        return None
-    if not isinstance(document, dict):
-        return None
-    return _one_template(document.get("chat_template"))

@@ -153,6 +153,9 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, data):
         (None, "Cannot read"),
         (b"", "no chat template"),
         (b"\xe9 messages", "UTF-8"),
+        (b'{"chat_template": "{{ messages }}",}', "line 1: not JSON"),
+        (b"{'chat_template': '{{ messages }}'}", "line 1: not JSON"),
+        (b'{"chat_template": null, "note": "messages"}', "no chat template"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, data, reason):
