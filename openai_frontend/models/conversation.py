@@ -1,4 +1,4 @@
-"""A conversation as every dialect hands it over, before any chat template has had its say."""
+"""A conversation in the one form that every dialect produces, before a chat template renders it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

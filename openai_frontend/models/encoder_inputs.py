@@ -11,7 +11,7 @@ from engine.protocol import EncoderInput
 
 class InputTokenizer:
     def __init__(self, hf: Any) -> None:
-        # transformers keeps truncation as state in the tokenizer, so threads take turns at a copy.
+        # transformers keeps truncation as state in the tokenizer, so this one is a copy, under a lock.
         self._hf = copy.deepcopy(hf)
         self._lock = threading.Lock()
 
@@ -20,5 +20,7 @@ class InputTokenizer:
         batches = [[text] for text in texts]  # The call for batches releases the GIL.
         with self._lock:
             encoded = self._hf(*batches, truncation=limit is not None, max_length=limit, verbose=False)
-        types = encoded.get("token_type_ids")
-        return EncoderInput(encoded["input_ids"][0], types[0] if types else None)
+        type_ids = None
+        if "token_type_ids" in encoded:
+            type_ids = encoded["token_type_ids"][0]
+        return EncoderInput(encoded["input_ids"][0], type_ids)

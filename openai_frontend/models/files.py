@@ -20,7 +20,7 @@ MISTRAL_WEIGHTS = "consolidated*.safetensors"
 
 
 def model_folder(source: str, *, revision: str | None = None, weights: bool, code: bool = False) -> Path:
-    """The local folder of `source`, after downloading what is needed of it."""
+    """The local folder of `source`, downloaded if need be. `weights` and `code` say what else to fetch."""
     path = Path(source).expanduser()
     if path.is_dir():
         return path.resolve()

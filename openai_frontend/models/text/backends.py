@@ -1,4 +1,4 @@
-"""The ways to turn text into ids, from transformers' own to the quickest that proves equal to it."""
+"""Three libraries that turn text into ids. The fastest one that gives transformers' ids is used."""
 
 import logging
 from array import array
@@ -6,23 +6,25 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
+from openai_frontend.models.text.reference import STAGES
 from openai_frontend.models.text.samples import samples
 
 logger = logging.getLogger(__name__)
 
+# A made-up added token. Put before a text, it makes a pipeline treat that text as following a token.
 _ANCHOR = "\ue000anchor\ue000"
 
 
-class Encoder(Protocol):
-    """Every encoder is safe to share between threads, and never truncates or pads."""
+class Backend(Protocol):
+    """Every backend is safe to share between threads, and never truncates or pads."""
 
     def encode(self, text: str, add_special_tokens: bool) -> Sequence[int]: ...
 
     def encode_plain(self, text: str, at_start: bool) -> Sequence[int]:
-        """Without looking for added tokens. Unless `at_start`, the text follows one."""
+        """Encode without matching added tokens. Unless `at_start`, the text comes right after one."""
 
 
-class TransformersEncoder:
+class TransformersBackend:
     """For tokenizers written in Python, and any whose class does more than its Rust backend."""
 
     def __init__(self, hf: Any) -> None:
@@ -32,35 +34,37 @@ class TransformersEncoder:
         return list(self._hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def encode_plain(self, text: str, at_start: bool) -> Sequence[int]:
-        if self._hf.is_fast:  # There, `split_special_tokens` flips a switch that every thread would see.
+        if self._hf.is_fast:
+            # In a fast tokenizer, `split_special_tokens` changes state that all threads share.
             return self.encode(text, False)
         return list(self._hf.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
 
 
-class RustEncoder:
-    """The tokenizers library, on a copy of the pipeline, since each call of transformers' reconfigures it."""
+class RustBackend:
+    """The tokenizers library. It uses a copy of the pipeline, since transformers reconfigures its own."""
 
-    def __init__(self, backend: Any) -> None:
-        self.backend = _copy(backend)
-        self._plain = _without_added_tokens(backend)
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = _copy(pipeline)
+        self._plain = _without_added_tokens(pipeline)
         self._plain.add_special_tokens([_ANCHOR])
 
     def encode(self, text: str, add_special_tokens: bool) -> Sequence[int]:
-        return _run(self.backend, text, add_special_tokens)
+        return _run(self.pipeline, text, add_special_tokens)
 
     def encode_plain(self, text: str, at_start: bool) -> Sequence[int]:
+        text = text.replace(_ANCHOR, "")
         if at_start:
-            return _run(self._plain, text.replace(_ANCHOR, ""), False)
+            return _run(self._plain, text, False)
         # Some pipelines put a space before the start of the text, but not after a token.
-        return _run(self._plain, _ANCHOR + text.replace(_ANCHOR, ""), False)[1:]
+        return _run(self._plain, _ANCHOR + text, False)[1:]
 
 
-class FastokensEncoder:
+class FastokensBackend:
     """fastokens, which is several times quicker, with the tokenizers library for what it cannot do."""
 
-    def __init__(self, reference: RustEncoder) -> None:
+    def __init__(self, reference: RustBackend) -> None:
         fastokens = import_module("fastokens")  # optional
-        self._fast = fastokens.Tokenizer.from_json_str(reference.backend.to_str())
+        self._fast = fastokens.Tokenizer.from_json_str(reference.pipeline.to_str())
         self._reference = reference
         self.encode_plain = reference.encode_plain
 
@@ -72,22 +76,22 @@ class FastokensEncoder:
         return array("I", packed)
 
 
-def choose_encoder(hf: Any, added_tokens: Sequence[str]) -> Encoder:
-    reference = TransformersEncoder(hf)
+def choose_backend(hf: Any, added_tokens: Sequence[str]) -> Backend:
+    reference = TransformersBackend(hf)
     if not hasattr(hf, "backend_tokenizer"):
         return reference
-    cases = [(text, wrap) for text in samples(added_tokens) for wrap in (False, True)]
+    cases = [(text, add_special) for text in samples(added_tokens) for add_special in (False, True)]
     expected = [reference.encode(*case) for case in cases]
 
-    def is_equal(encoder: Encoder) -> bool:
-        return [list(encoder.encode(*case)) for case in cases] == expected
+    def gives_same_ids(backend: Backend) -> bool:
+        return [list(backend.encode(*case)) for case in cases] == expected
 
-    rust = RustEncoder(hf.backend_tokenizer)
-    if not is_equal(rust):
+    rust = RustBackend(hf.backend_tokenizer)
+    if not gives_same_ids(rust):
         return reference
     try:
-        fast = FastokensEncoder(rust)
-        if is_equal(fast):
+        fast = FastokensBackend(rust)
+        if gives_same_ids(fast):
             return fast
         logger.debug("fastokens gives other ids for this tokenizer, and is not used")
     except Exception as error:
@@ -95,28 +99,30 @@ def choose_encoder(hf: Any, added_tokens: Sequence[str]) -> Encoder:
     return rust
 
 
-def _run(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+def _run(pipeline: Any, text: str, add_special_tokens: bool) -> list[int]:
     # Only the batch calls release the GIL.
-    ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    ids: list[int] = pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids
 
 
-def _without_added_tokens(backend: Any) -> Any:
+def _without_added_tokens(pipeline: Any) -> Any:
     """A new pipeline that shares the vocabulary, which is slow to copy."""
-    bare = type(backend)(backend.model)
-    for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
-        if (value := getattr(backend, stage)) is not None:
-            setattr(bare, stage, value)
+    bare = type(pipeline)(pipeline.model)
+    for name in STAGES:
+        stage = getattr(pipeline, name)
+        if stage is not None:
+            setattr(bare, name, stage)
     return bare
 
 
-def _copy(backend: Any) -> Any:
-    added = backend.get_added_tokens_decoder()
-    copy = _without_added_tokens(backend)
+def _copy(pipeline: Any) -> Any:
+    added = pipeline.get_added_tokens_decoder()
+    copy = _without_added_tokens(pipeline)
     copy.add_tokens([added[token_id] for token_id in sorted(added)])
     if copy.get_added_tokens_decoder() != added:
-        copy = type(backend).from_str(backend.to_str())
+        # The tokens got other ids, as when the numbering has a gap. Only a full copy keeps them.
+        copy = type(pipeline).from_str(pipeline.to_str())
         copy.no_truncation()
         copy.no_padding()
-    copy.encode_special_tokens = backend.encode_special_tokens
+    copy.encode_special_tokens = pipeline.encode_special_tokens
     return copy

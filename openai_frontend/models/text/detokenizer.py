@@ -7,6 +7,7 @@ from typing import Protocol
 from openai_frontend.models.text.token_table import TokenTable
 
 _CONTEXT = 4  # tokens; enough to hold any character
+_MOST_PENDING = 2 * _CONTEXT  # After this many tokens, an unfinished character is taken as invalid.
 
 
 class Detokenizer(Protocol):
@@ -20,39 +21,45 @@ class Detokenizer(Protocol):
 class TableDetokenizer:
     """For vocabularies in which a token means the same bytes wherever it stands, which is nearly all."""
 
-    __slots__ = ("_at_start", "_hidden", "_is_clear", "_pending", "_texts", "_token_bytes")
+    __slots__ = ("_at_boundary", "_at_start", "_hidden", "_pending", "_texts", "_token_bytes")
 
     def __init__(self, table: TokenTable, context_ids: Sequence[int], hidden: frozenset[int]) -> None:
         self._texts = table.texts
         self._token_bytes = table.token_bytes
         self._hidden = hidden
+        # Whether a leading space is still to be dropped, as SentencePiece does at the start of a text.
         self._at_start = table.drops_first_space and not context_ids
         context = b"".join(map(self._token_bytes, context_ids[-_CONTEXT:]))
-        self._pending = context[utf_8_decode(context, "replace", False)[1] :]
-        self._is_clear = not (self._at_start or self._pending)
+        _, used = utf_8_decode(context, "replace", False)
+        self._pending = context[used:]  # the bytes of an unfinished character
+        # Whether the next token's text can be sent as it is, which is the fast path.
+        self._at_boundary = not (self._at_start or self._pending)
 
     def feed(self, ids: list[int]) -> str:
-        if self._is_clear and len(ids) == 1:
+        if self._at_boundary and len(ids) == 1:
             token_id = ids[0]
             text = self._texts.get(token_id)
             if text is not None and token_id not in self._hidden:
                 return text
-        token_bytes, hidden = self._token_bytes, self._hidden
-        data = self._pending + b"".join([token_bytes(each) for each in ids if each not in hidden])
+
+        shown = [self._token_bytes(token_id) for token_id in ids if token_id not in self._hidden]
+        data = self._pending + b"".join(shown)
         if self._at_start and data:
-            data, self._at_start = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._at_start = False
         text, used = utf_8_decode(data, "replace", False)
         self._pending = data[used:]
-        self._is_clear = not (self._at_start or self._pending)
+        self._at_boundary = not (self._at_start or self._pending)
         return text
 
     def flush(self) -> str:
-        pending, self._pending = self._pending, b""
-        return pending.decode(errors="replace")
+        text = self._pending.decode(errors="replace")
+        self._pending = b""
+        return text
 
 
 class WindowDetokenizer:
-    """For the rest: decodes each token after the few before it, and takes what that added."""
+    """For other vocabularies. It decodes each token with the few before it, and takes the new text."""
 
     def __init__(self, table: TokenTable, context_ids: Sequence[int], hidden: frozenset[int]) -> None:
         self._decode = table.decode
@@ -66,12 +73,14 @@ class WindowDetokenizer:
             if token_id not in self._hidden:
                 self._pending.append(token_id)
                 unfinished = self._decode(self._sent + self._pending).endswith("\ufffd")
-                if not unfinished or len(self._pending) >= 2 * _CONTEXT:
+                if not unfinished or len(self._pending) >= _MOST_PENDING:
                     parts.append(self.flush())
         return "".join(parts)
 
     def flush(self) -> str:
-        window = self._sent + self._pending
-        text = self._decode(window)[len(self._decode(self._sent)) :]
-        self._sent, self._pending = self._pending or self._sent, []
-        return text.encode(errors="replace").decode()
+        sent_text = self._decode(self._sent)
+        text = self._decode(self._sent + self._pending)[len(sent_text) :]
+        if self._pending:
+            self._sent = self._pending
+            self._pending = []
+        return text.encode(errors="replace").decode()  # Some decoders leave lone surrogates.

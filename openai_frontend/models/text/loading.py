@@ -78,7 +78,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
         logger.info("Using tokenizer.json as it is, since its class does not load: %r", error)
         return _load_reference(folder, config, reference, {})
 
-    # A class that comes with the checkpoint is the checkpoint's own word on how to tokenize.
+    # A class that comes with the checkpoint overrides its tokenizer.json.
     if type(hf).__module__.startswith("transformers_modules."):
         return hf
     added_tokens = [token.content for token in reference.get_added_tokens_decoder().values()]
@@ -126,7 +126,7 @@ def _class_settings(hf: Any, reference: Any) -> dict[str, Any]:
 
 
 def _load_reference(folder: Path, config: dict[str, Any], reference: Any, settings: dict[str, Any]) -> Any:
-    """The class that takes any tokenizer.json, with the config's tokens and template."""
+    """Load tokenizer.json into transformers' generic class, with the config's tokens and template."""
     import transformers
 
     extra_tokens = config.get("extra_special_tokens")

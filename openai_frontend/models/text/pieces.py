@@ -1,97 +1,132 @@
-"""Encodes a prompt piece by piece, so that earlier turns come from the cache and quoted markers stay text.
-
-The tokenizers library cuts text at added tokens before it does anything else. So a cut just before such a
-token changes no id, unless the token can reach back over the cut or be hidden by another.
-"""
+"""Encodes a prompt piece by piece, so that earlier turns come from the cache and escaped tokens stay text."""
 
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from openai_frontend.models.text.backends import Encoder, TransformersEncoder
+from openai_frontend.models.text.backends import Backend, TransformersBackend
 from openai_frontend.models.text.cache import IdCache
+from openai_frontend.models.text.cuts import cut_tokens
 from openai_frontend.models.text.finder import TokenFinder
 from openai_frontend.models.text.prompt import RenderedPrompt, well_formed
-from openai_frontend.models.text.samples import samples
 
 _SHORTEST_PIECE = 64  # characters; a smaller piece costs more to look up than it saves
-_SHORTEST_KEPT = 4096  # characters; shorter prompts are quick to encode, and would only crowd out long ones
-_SLICE = 1 << 16  # ids made into Python objects between two chances for another thread to run
+_SHORTEST_CACHED_PROMPT = 4096  # characters; shorter ones are quick to encode, and would evict long ones
+_SLICE = 1 << 16  # the ids copied into a list before another thread gets a chance to run
 
 
 class PieceEncoder:
-    def __init__(self, hf: Any, encoder: Encoder, special_ids: frozenset[int], cache_bytes: int) -> None:
+    def __init__(self, hf: Any, backend: Backend, special_ids: frozenset[int], cache_bytes: int) -> None:
         added = hf.added_tokens_decoder
-        self._encoder = encoder
+        self._backend = backend
         self._added = {token.content: (token_id, token) for token_id, token in added.items()}
         self._added_finder = TokenFinder(self._added)
         self._spellings = {token_id: token.content for token_id, token in added.items()}
-        self._special_ids = special_ids - {hf.unk_token_id} | {hf.eos_token_id}
-        in_python = isinstance(encoder, TransformersEncoder)
-        self._normalizes = in_python or hf.backend_tokenizer.normalizer is not None
-        cuts = [] if in_python else _safe_cuts(added, self._normalizes)
-        self._cut_finder = TokenFinder(cuts if _cuts_are_exact(encoder, cuts) else ())
+        # Plain text may give the unknown token, unless that is also the EOS.
+        self._special_ids = (special_ids - {hf.unk_token_id}) | {hf.eos_token_id}
         self.cache = IdCache(cache_bytes)
 
+        if isinstance(backend, TransformersBackend):
+            # Its pipeline cannot be inspected, so assume the worst of it.
+            self._normalizes = True
+            self._cut_finder = TokenFinder(())
+        else:
+            self._normalizes = hf.backend_tokenizer.normalizer is not None
+            self._cut_finder = TokenFinder(cut_tokens(list(added.values()), backend, self._normalizes))
+
     def encode(self, prompt: RenderedPrompt, salt: str | None) -> list[int]:
-        text, quoted = prompt.text, prompt.quoted
-        if len(text) < _SHORTEST_KEPT and not quoted:
-            return list(self._encode_piece(well_formed(text), ()))
-        skipped = set(quoted)
-        cuts = [at for at, _ in self._cut_finder.scan(text, _SHORTEST_PIECE) if at and at not in skipped]
+        is_worth_caching = len(prompt.text) >= _SHORTEST_CACHED_PROMPT
+        if not is_worth_caching and not prompt.escaped:
+            return list(self._encode_piece(well_formed(prompt.text), ()))
+
         ids: list[int] = []
-        for start, end in pairwise([0, *cuts, len(text)]):
-            inside = quoted and quoted[bisect_left(quoted, start) : bisect_left(quoted, end)]
-            key = (salt, text[start:end], inside and tuple(at - start for at in inside))
-            piece = self.cache.get(key)
-            if piece is None:
-                piece = self._encode_piece(well_formed(key[1]), key[2])
-                if len(text) >= _SHORTEST_KEPT:
-                    self.cache.put(key, piece)
-            extend(ids, piece)
+        for text, escaped in self._pieces(prompt):
+            key = (salt, text, escaped)
+            piece_ids = self.cache.get(key)
+            if piece_ids is None:
+                piece_ids = self._encode_piece(well_formed(text), escaped)
+                if is_worth_caching:
+                    self.cache.put(key, piece_ids)
+            extend(ids, piece_ids)
         return ids
 
-    def _encode_piece(self, text: str, quoted: tuple[int, ...]) -> Sequence[int]:
-        if not quoted:
-            ids = self._encoder.encode(text, False)
-            if not (self._normalizes and self._has_unwritten_special(text, ids)):
-                return ids if isinstance(ids, array) else array("I", ids)
-        return array("I", self._encode_quoting(text, set(quoted)))
+    def _pieces(self, prompt: RenderedPrompt) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """Each piece's text, and the offsets in it of its escaped tokens."""
+        text = prompt.text
+        escaped = prompt.escaped
+        no_cut = {0, *escaped}
+        cuts = [offset for offset, _ in self._cut_finder.scan(text, _SHORTEST_PIECE) if offset not in no_cut]
+        for start, end in pairwise([0, *cuts, len(text)]):
+            offsets: tuple[int, ...] = ()
+            if escaped:
+                inside = escaped[bisect_left(escaped, start) : bisect_left(escaped, end)]
+                offsets = tuple(offset - start for offset in inside)
+            yield text[start:end], offsets
 
-    def _has_unwritten_special(self, text: str, ids: Sequence[int]) -> bool:
+    def _encode_piece(self, text: str, escaped: tuple[int, ...]) -> Sequence[int]:
+        if escaped:
+            return array("I", self._encode_with_escapes(text, set(escaped)))
+        ids = self._backend.encode(text, False)
+        if self._normalizes and self._has_unspelled_special(text, ids):
+            return array("I", self._encode_with_escapes(text, set()))
+        if isinstance(ids, array):
+            return ids
+        return array("I", ids)
+
+    def _has_unspelled_special(self, text: str, ids: Sequence[int]) -> bool:
         """Whether normalizing made a special token out of a look-alike, such as its full-width form."""
-        found = Counter(token_id for token_id in ids if token_id in self._special_ids)
-        return bool(found - Counter(self._added[token][0] for _, token in self._added_finder.scan(text)))
+        encoded = Counter(token_id for token_id in ids if token_id in self._special_ids)
+        spelled = Counter(self._added[spelling][0] for _, spelling in self._added_finder.scan(text))
+        return bool(encoded - spelled)
 
-    def _encode_quoting(self, text: str, quoted: set[int]) -> Iterator[int]:
-        """Do the library's cutting at added tokens ourselves, passing over the quoted ones."""
-        banned = set(self._special_ids)
-        end, strip_next = 0, False
+    def _encode_with_escapes(self, text: str, escaped: set[int]) -> Iterator[int]:
+        """Split the text at added tokens as the tokenizers library would, but not at the escaped ones."""
+        banned = set(self._special_ids)  # ids that the plain text between tokens must not give
+        position = 0  # the end of the last token
+        strips_right = False  # whether that token absorbs the spaces after it
         for start, spelling in self._added_finder.scan(text):
             token_id, token = self._added[spelling]
-            if start in quoted:
+            if start in escaped:
                 banned.add(token_id)
-            elif start >= end:
-                between = text[end:start].lstrip() if strip_next else text[end:start]
-                yield from self._plain(between.rstrip() if token.lstrip else between, end == 0, banned)
-                yield token_id
-                end, strip_next = start + len(spelling), token.rstrip
-        yield from self._plain(text[end:].lstrip() if strip_next else text[end:], end == 0, banned)
+                continue
+            if start < position:
+                continue  # It overlaps the last token.
+            between = text[position:start]
+            if strips_right:
+                between = between.lstrip()
+            if token.lstrip:
+                between = between.rstrip()
+            yield from self._encode_plain(between, position == 0, banned)
+            yield token_id
+            position = start + len(spelling)
+            strips_right = token.rstrip
 
-    def _plain(self, text: str, at_start: bool, banned: set[int]) -> Iterator[int]:
-        spelled: dict[int, list[int]] = {}
-        for token_id in self._encoder.encode_plain(text, at_start) if text else ():
+        rest = text[position:]
+        if strips_right:
+            rest = rest.lstrip()
+        yield from self._encode_plain(rest, position == 0, banned)
+
+    def _encode_plain(self, text: str, at_start: bool, banned: set[int]) -> Iterator[int]:
+        if not text:
+            return
+        replacements: dict[int, list[int]] = {}
+        for token_id in self._backend.encode_plain(text, at_start):
             if token_id not in banned:
                 yield token_id
                 continue
-            # A Unigram vocabulary holds its special tokens as ordinary words too.
-            if token_id not in spelled:
-                letters = (self._encoder.encode_plain(letter, False) for letter in self._spellings[token_id])
-                spelled[token_id] = [each for ids in letters for each in ids if each not in banned]
-            yield from spelled[token_id]
+            # A Unigram vocabulary also holds its special tokens as ordinary words.
+            if token_id not in replacements:
+                replacements[token_id] = self._letter_by_letter(self._spellings[token_id], banned)
+            yield from replacements[token_id]
+
+    def _letter_by_letter(self, spelling: str, banned: set[int]) -> list[int]:
+        ids: list[int] = []
+        for letter in spelling:
+            ids += self._backend.encode_plain(letter, False)
+        return [token_id for token_id in ids if token_id not in banned]
 
 
 def extend(ids: list[int], more: Sequence[int]) -> list[int]:
@@ -102,39 +137,3 @@ def extend(ids: list[int], more: Sequence[int]) -> list[int]:
         for start in range(0, len(more), _SLICE):
             ids += more[start : start + _SLICE]
     return ids
-
-
-def _safe_cuts(added: Mapping[int, Any], normalizes: bool) -> list[str]:
-    """The added tokens that match wherever they are spelled, and take nothing from the text before them."""
-    cuts = {
-        token.content
-        for token in added.values()
-        if token.content.startswith(("<", "[", "]"))
-        and not (token.lstrip or token.single_word or (token.normalized and normalizes))
-    }
-    spellings = {token.content for token in added.values()}
-    tails = {spelling[at:] for spelling in spellings for at in range(1, len(spelling))}
-    heads = {spelling[:at] for spelling in spellings for at in range(1, len(spelling))}
-    finder = TokenFinder(spellings)
-    inner = {tail[:at] for tail in tails if tail[0] in "<[]" for at in range(1, len(tail) + 1)}
-
-    def is_alone(cut: str) -> bool:
-        return (
-            cut not in heads
-            and cut not in inner
-            and not any(cut[:at] in tails or cut[at:] in heads for at in range(1, len(cut)))
-            and len(list(finder.scan(cut))) == 1
-        )
-
-    return sorted(filter(is_alone, cuts))
-
-
-def _cuts_are_exact(encoder: Encoder, cuts: list[str]) -> bool:
-    finder = TokenFinder(cuts)
-    for text in samples(cuts):
-        if offsets := [at for at, _ in finder.scan(text) if at]:
-            pieces = (text[start:end] for start, end in pairwise([0, *offsets, len(text)]))
-            ids = [token_id for piece in pieces for token_id in encoder.encode(piece, False)]
-            if ids != list(encoder.encode(text, False)):
-                return False
-    return True

@@ -3,20 +3,23 @@
 import re
 from dataclasses import dataclass
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_WINDOW = 1 << 15  # `re` holds the GIL, so one call covers no more characters than this
+
 
 @dataclass(frozen=True, slots=True)
 class RenderedPrompt:
     text: str
-    quoted: tuple[int, ...] = ()  # ascending offsets at which a token's spelling is to be read as plain text
+    escaped: tuple[int, ...] = ()  # ascending offsets at which a token's spelling is encoded as plain text
 
 
 def well_formed(text: str) -> str:
     """The text, at the same length, with U+FFFD for each lone surrogate. JSON can carry one; UTF-8 cannot."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            step = 1 << 15
-            pieces = (text[at : at + step] for at in range(0, len(text), step))
-            return "".join(re.sub("[\ud800-\udfff]", "\ufffd", piece) for piece in pieces)
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        windows = (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
+        return "".join(_SURROGATE.sub("\ufffd", window) for window in windows)
     return text

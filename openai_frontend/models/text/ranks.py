@@ -1,6 +1,6 @@
 """Builds a fast tokenizer from a vocabulary in tiktoken's form: byte strings, ranked by merge order.
 
-Kimi and Mistral publish their vocabularies so. A fast tokenizer can be cached by piece, keeps quoted
+Kimi and Mistral publish their vocabularies so. A fast tokenizer can be cached by piece, keeps escaped
 control tokens as text, and can be sent to an engine's process without the checkpoint's own code.
 """
 
@@ -50,7 +50,7 @@ def control_token(spelling: str) -> Any:
 
 
 def from_tiktoken_class(hf: Any) -> Any | None:
-    """The fast twin of a checkpoint's own class around tiktoken, or None if it has no exact one."""
+    """A fast equivalent of a checkpoint's own tiktoken class, or None if there is no exact one."""
     from transformers import PreTrainedTokenizerFast
 
     encoding: Any = getattr(hf, "model", None)

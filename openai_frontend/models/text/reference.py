@@ -14,7 +14,7 @@ from engine.files import read_json_object
 from openai_frontend.models.text import tekken
 from openai_frontend.models.text.ranks import byte_level_splitter
 
-STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")  # a pipeline, less its vocabulary
+STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")  # a pipeline without its vocabulary
 
 # For these classes, `add_bos_token` and `add_eos_token` in the config replace the file's post-processor.
 _CLASSES_WITH_BOS_FLAG = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")
@@ -104,27 +104,28 @@ def _stage_types(normalizer: Any) -> list[str]:
 
 
 def _set_bos_and_eos(reference: Any, folder: Path, config: Mapping[str, Any]) -> None:
-    if config.get("add_bos_token") is None and config.get("add_eos_token") is None:
+    """Obey `add_bos_token` and `add_eos_token`. Where one is unset, do as tokenizer.json does."""
+    add_bos = config.get("add_bos_token")
+    add_eos = config.get("add_eos_token")
+    if add_bos is None and add_eos is None:
         return
     named = {**read_json_object(folder / "special_tokens_map.json", missing_ok=True), **config}
+    if "bos_token" not in named:
+        return
+    bos = _known_token(reference, named["bos_token"])
+    eos = _known_token(reference, named.get("eos_token"))
     added_by_file = reference.encode("").tokens
 
-    def wanted(name: str) -> list[str]:
-        token = named.get(name)
-        if isinstance(token, dict):
-            token = token["content"]
-        if token is None or reference.token_to_id(token) is None:
-            return []
-        flag = config.get(f"add_{name}")
-        if flag is None:
-            # Where BOS and EOS are one token, a file that adds it once adds it as BOS.
-            flag = token in added_by_file and (name == "bos_token" or added_by_file != before)
-        return [token] if flag else []
-
-    before = wanted("bos_token")
-    after = wanted("eos_token")
-    if "bos_token" not in named or before + after == added_by_file:
+    if add_bos is None:
+        add_bos = bos in added_by_file
+    before = [bos] if bos and add_bos else []
+    if add_eos is None:
+        # Where BOS and EOS are one token, a file that adds it once adds it as BOS.
+        add_eos = eos in added_by_file and added_by_file != before
+    after = [eos] if eos and add_eos else []
+    if before + after == added_by_file:
         return
+
     first = [*before, "$A", *after]
     second = [f"{piece}:1" for piece in (*before, "$B", *after)]
     reference.post_processor = processors.TemplateProcessing(
@@ -132,6 +133,15 @@ def _set_bos_and_eos(reference: Any, folder: Path, config: Mapping[str, Any]) ->
         pair=first + second,
         special_tokens=[(token, reference.token_to_id(token)) for token in {*before, *after}],
     )
+
+
+def _known_token(reference: Any, entry: Any) -> str | None:
+    """The spelling in a config's entry for a token, if the vocabulary has that token."""
+    if isinstance(entry, dict):
+        entry = entry["content"]
+    if entry is None or reference.token_to_id(entry) is None:
+        return None
+    return str(entry)
 
 
 def _mend_mistral_pattern(reference: Any, folder: Path, config: Mapping[str, Any]) -> None:

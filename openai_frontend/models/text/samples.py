@@ -1,14 +1,12 @@
-"""Demanding texts on which a shortcut must equal transformers before it is used."""
+"""Hard texts, on which two ways of tokenizing are compared at start-up."""
 
 from collections.abc import Sequence
-
-PROSE = "Hello world, it's 12345 o'clock . Unbelievably, we don't stop!\nCafé 日本語 😀 𓀀 end"
 
 _TEXTS = (
     "",
     " ",
     "a",
-    PROSE,
+    "Hello world, it's 12345 o'clock . Unbelievably, we don't stop!\nCafé 日本語 😀 𓀀 end",
     "  leading, trailing  ",
     "\n\nlines\r\n\r\n \n\t\ttabs \t \n   x    y" + " " * 70 + "z\n",
     "I'M HE'S we'Ll THEY'RE 'd 'ſ don’t camelCaseHTTPServer snake_case ǅungla",
@@ -24,9 +22,12 @@ _TEXTS = (
 
 
 def samples(tokens: Sequence[str]) -> list[str]:
-    """The fixed texts, and some of these added tokens in every kind of company."""
+    """The fixed texts, and some of these added tokens next to letters, spaces and each other."""
+    first = tokens[:8]
+    spread_out = tokens[:: len(tokens) // 8 + 1]
+    last = tokens[-4:]
     texts = list(_TEXTS)
-    for token in dict.fromkeys([*tokens[:8], *tokens[:: len(tokens) // 8 + 1], *tokens[-4:]]):
+    for token in dict.fromkeys([*first, *spread_out, *last]):
         texts.append(f"{token}a{token} b {token}{token}\n{token}  \n c\n\n{token[:-1]} 1{token}")
         texts.append(f" {token} ")
     return texts

@@ -134,9 +134,9 @@ def test_a_long_text_is_encoded_whole(load):
 
 def test_only_the_new_turn_is_encoded_and_salts_share_nothing(load, monkeypatch):
     tokenizer = load("smol")
-    seen, encode = [], tokenizer._encoder.encode
+    seen, encode = [], tokenizer._backend.encode
     monkeypatch.setattr(
-        tokenizer._encoder, "encode", lambda text, wrap: seen.append(text) or encode(text, wrap)
+        tokenizer._backend, "encode", lambda text, wrap: seen.append(text) or encode(text, wrap)
     )
     first, second, third = (f"<|im_start|>user\n{word * 600}" for word in ("one ", "two ", "three "))
     tokenizer.encode_prompt(RenderedPrompt(first + second), "a").clear()
@@ -163,17 +163,17 @@ def test_the_cache_keeps_to_its_bound_and_drops_the_least_recently_used():
 
 
 def test_fastokens_is_used_only_when_it_is_there_and_equal(load, monkeypatch, tmp_path):
-    assert isinstance(load("smol")._encoder, backends.FastokensEncoder)
+    assert isinstance(load("smol")._backend, backends.FastokensBackend)
     hf = load("awkward").hf
-    real = backends.FastokensEncoder.encode
+    real = backends.FastokensBackend.encode
     monkeypatch.setattr(
-        backends.FastokensEncoder,
+        backends.FastokensBackend,
         "encode",
         lambda self, text, wrap: real(self, text.replace("\x1c", ""), wrap),
     )
     folder = vocabularies.byte_level(tmp_path, ["<s>"])
     wrong = Tokenizer.load(folder, trust_remote_code=False, cache_bytes=0)
-    assert isinstance(wrong._encoder, backends.RustEncoder)
+    assert isinstance(wrong._backend, backends.RustBackend)
     monkeypatch.setitem(sys.modules, "fastokens", None)
     assert Tokenizer(hf, 0).encode("a<l> b", False) == hf.encode("a<l> b")
 
