@@ -1,4 +1,4 @@
-"""Ids are transformers' own, by every road: plain, cut into cached pieces, and from many threads."""
+"""Ids are transformers' own, in every way of encoding: plain, cut into cached pieces, and from many threads."""
 
 import random
 import sys
@@ -48,11 +48,11 @@ def test_ids_equal_transformers(tokenizer, data):
     assert tokenizer.encode(text, True) == tokenizer.hf.encode(text)
     assert tokenizer.encode(text, False) == plain
     assert tokenizer.encode_prompt(RenderedPrompt(text), None) == plain
-    assert tokenizer.encode_prompt(RenderedPrompt(text), None) == plain
 
 
 def test_every_cut_is_exact(tokenizer, monkeypatch):
     monkeypatch.setattr(pieces, "_SHORTEST_PIECE", 1)
+    monkeypatch.setattr(pieces, "_SHORTEST_CACHED_PROMPT", 0)  # A short prompt is otherwise not cut at all.
     rng = random.Random(0)
     tokens = list(tokenizer.added_tokens)[:14]
     for _ in range(300):
@@ -61,7 +61,7 @@ def test_every_cut_is_exact(tokenizer, monkeypatch):
         assert tokenizer.encode_prompt(RenderedPrompt(text), None) == expected, text
 
 
-def test_quoted_tokens_are_spelled_out(tokenizer):
+def test_escaped_tokens_are_spelled_out(tokenizer):
     eos, eos_id = tokenizer.hf.eos_token, tokenizer.eos_token_id
     ids = tokenizer.encode_prompt(RenderedPrompt(f"{eos}a {eos} b{eos}", (len(eos) + 2,)), None)
     assert [at for at, token_id in enumerate(ids) if token_id == eos_id] == [0, len(ids) - 1]
@@ -69,7 +69,7 @@ def test_quoted_tokens_are_spelled_out(tokenizer):
 
 
 @pytest.mark.parametrize("name", ["smol", "llama", "llama-legacy"])
-def test_quoted_tokens_get_the_ids_of_ordinary_text(load, name):
+def test_escaped_tokens_get_the_ids_of_ordinary_text(load, name):
     tokenizer = load(name)
     eos = tokenizer.hf.eos_token
     text = f"see {eos} here"
