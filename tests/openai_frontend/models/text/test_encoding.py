@@ -1,4 +1,4 @@
-"""Ids are transformers' own, in every way of encoding: plain, cut into cached pieces, and from many threads."""
+"""Ids equal transformers' own: encoded whole, cut into cached pieces, and from many threads."""
 
 import random
 import sys
