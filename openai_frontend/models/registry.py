@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from engine.threads import in_daemon_thread
 from openai_frontend.errors import (
@@ -183,7 +183,8 @@ class Registry:
         built = asyncio.wrap_future(building)
         closed = asyncio.create_task(self._closed.wait())
         try:
-            await asyncio.wait([built, closed], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [built, closed]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if self._closed.is_set():
                 raise shutting_down()
         except BaseException:

@@ -55,8 +55,8 @@ def _why_it_cannot_generate(config: Mapping[str, Any]) -> str | None:
     if _OTHER_HEAD.search(name):
         return not_text_to_text
 
+    from transformers import CONFIG_MAPPING
     from transformers.models.auto import modeling_auto
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     # transformers can build a language model from an encoder such as BERT, but its weights are not one.
     is_encoder = model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -71,7 +71,7 @@ def _why_it_cannot_generate(config: Mapping[str, Any]) -> str | None:
         *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     }
     own_types = {model_type, language_config(config).get("model_type")}
-    is_known = model_type in CONFIG_MAPPING_NAMES and not config.get("auto_map")
+    is_known = model_type in CONFIG_MAPPING and not config.get("auto_map")
     may_generate = bool(own_types & generating_types) or name.endswith("ForConditionalGeneration")
     if is_known and not may_generate:
         return not_text_to_text
@@ -80,10 +80,9 @@ def _why_it_cannot_generate(config: Mapping[str, Any]) -> str | None:
 
 def _check_transformers_can_load(config: Mapping[str, Any], source: str, trust_remote_code: bool) -> None:
     import transformers
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     model_type = config.get("model_type")
-    if model_type in CONFIG_MAPPING_NAMES:
+    if model_type in transformers.CONFIG_MAPPING:
         return
     if "AutoConfig" in (config.get("auto_map") or {}):
         if trust_remote_code:

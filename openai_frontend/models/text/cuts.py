@@ -42,7 +42,7 @@ class _Overlaps:
             for split in range(1, len(spelling)):
                 self._prefixes.add(spelling[:split])
                 self._suffixes.add(spelling[split:])
-        self._inner_markup = set()
+        self._inner_markup: set[str] = set()
         for suffix in self._suffixes:
             if suffix.startswith(_MARKUP_STARTS):
                 self._inner_markup.update(suffix[:end] for end in range(1, len(suffix) + 1))

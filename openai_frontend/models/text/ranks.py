@@ -49,10 +49,16 @@ def control_token(spelling: str) -> Any:
     return AddedToken(spelling, special=True, normalized=False)
 
 
+def as_fast_tokenizer(pipeline: Any, **settings: Any) -> Any:
+    """The pipeline inside transformers' generic tokenizer class."""
+    import transformers
+
+    generic_class: Any = transformers.PreTrainedTokenizerFast
+    return generic_class(tokenizer_object=pipeline, **settings)
+
+
 def from_tiktoken_class(hf: Any) -> Any | None:
     """A fast equivalent of a checkpoint's own tiktoken class, or None if there is no exact one."""
-    from transformers import PreTrainedTokenizerFast
-
     encoding: Any = getattr(hf, "model", None)
     pattern = getattr(hf, "pat_str", None)
     if not hasattr(encoding, "token_byte_values") or not isinstance(pattern, str):
@@ -75,4 +81,4 @@ def from_tiktoken_class(hf: Any) -> Any | None:
             logger.info("The checkpoint's own tokenizer code is used, since its conversion gives other ids")
             return None
     named = {name: token for name, token in hf.special_tokens_map.items() if isinstance(token, str)}
-    return PreTrainedTokenizerFast(tokenizer_object=pipeline, chat_template=hf.chat_template, **named)
+    return as_fast_tokenizer(pipeline, chat_template=hf.chat_template, **named)

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import processors
 
 from engine.files import read_json_object
-from openai_frontend.models.text.ranks import control_token, pipeline_from_ranks
+from openai_frontend.models.text.ranks import as_fast_tokenizer, control_token, pipeline_from_ranks
 
 FILE = "tekken.json"
 
@@ -28,8 +28,6 @@ _EARLY_CONTROL_TOKENS = (
 
 def load_tokenizer(folder: Path) -> Any:
     """A fast tokenizer of transformers. Control tokens take the first ids, and ordinary tokens follow."""
-    from transformers import PreTrainedTokenizerFast
-
     tekken = read_json_object(folder / FILE)
     config = tekken["config"]
     control_count = config["default_num_special_tokens"]
@@ -49,6 +47,4 @@ def load_tokenizer(folder: Path) -> Any:
     pipeline = pipeline_from_ranks(ids, config["pattern"], added)
     bos = ("<s>", pipeline.token_to_id("<s>"))
     pipeline.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[bos])
-    return PreTrainedTokenizerFast(
-        tokenizer_object=pipeline, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
-    )
+    return as_fast_tokenizer(pipeline, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
