@@ -14,6 +14,7 @@ from itertools import pairwise
 
 from engine.constraints.expressions import (
     LAST_CODE_POINT,
+    REPEAT_SIGNS,
     Alternation,
     Characters,
     Concatenation,
@@ -34,6 +35,8 @@ from engine.errors import RequestRejected
 
 MAX_DEPTH = 150  # groups, repeats and rules inside one another
 MAX_REPEAT = 100_000
+MAX_UNROLLED_SIZE = 250_000  # strings, classes and references, once xgrammar has written the repeats out
+_MOST_COPIES = 128  # that xgrammar makes of a repeated part. It counts the rest.
 
 _TOKEN = re.compile(
     r"""(?x) (?P<space> \s+ | \#[^\n]* )
@@ -45,7 +48,6 @@ _TOKEN = re.compile(
 )
 _CHARACTER = re.compile(r"(?s)\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|.")
 _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
-_SIGNS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,9 @@ def read_ebnf(source: str) -> Rules:
 
 
 def write_ebnf(rules: Rules) -> str:
+    """For xgrammar. Raises `RequestRejected` if its compiler would stall the engine."""
+    if sum(map(_unrolled_size, rules.values())) > MAX_UNROLLED_SIZE:
+        raise RequestRejected("The grammar is too complex: it is too long once its repeats are written out.")
     return "".join(f"{name} ::= {_write(body)}\n" for name, body in rules.items())
 
 
@@ -152,8 +157,8 @@ class _RuleReader:
 
 
 def _counts(token: _Token) -> tuple[int, int | None]:
-    if token.text in _SIGNS:
-        return _SIGNS[token.text]
+    if token.text in REPEAT_SIGNS:
+        return REPEAT_SIGNS[token.text]
     numbers = [number.strip() for number in token.text[1:-1].split(",")]
     counts = [int(number) for number in numbers if number]
     if not counts[0] <= counts[-1] <= MAX_REPEAT:
@@ -249,6 +254,15 @@ def _invalid(problem: str, line: int) -> RequestRejected:
     return RequestRejected(f"The grammar is not valid EBNF: {problem} on line {line}.")
 
 
+def _unrolled_size(expression: Expression) -> int:
+    if isinstance(expression, Concatenation | Alternation):
+        return sum(map(_unrolled_size, expression.parts))
+    if isinstance(expression, Repetition):
+        copies = min(max(expression.least, 1), _MOST_COPIES)
+        return copies * _unrolled_size(expression.part)
+    return 1
+
+
 def _write(expression: Expression) -> str:
     if isinstance(expression, Text):
         return json.dumps(expression.value, ensure_ascii=False)  # EBNF has all of JSON's escapes
@@ -263,7 +277,7 @@ def _write(expression: Expression) -> str:
     part = _write(expression.part)
     if isinstance(expression.part, Concatenation | Repetition):
         part = f"({part})"
-    for sign, counts in _SIGNS.items():
+    for sign, counts in REPEAT_SIGNS.items():
         if counts == (expression.least, expression.most):
             return part + sign
     return f"{part}{{{expression.least},{expression.most or ''}}}"

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 Range = tuple[int, int]  # the first and last code point
 
 LAST_CODE_POINT = 0x10FFFF
+# The least and most repeats that each sign stands for, in regexes and in EBNF.
+REPEAT_SIGNS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True, slots=True)

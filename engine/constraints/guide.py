@@ -31,8 +31,10 @@ class Guides:
     def start(self, constraint: Constraint, eos_token_ids: Iterable[int]) -> Guide:
         """Raises `RequestRejected` if the constraint does not compile."""
         matchers, literals = build_matchers(prepare_constraint(constraint, "llguidance"), self._tokenizer)
-        fixed = "\0".join(set(literals)) if constraint.kind == "structural_tag" else ""
-        markers = [i for i, text in self._vocabulary.added.items() if text.strip() and text in fixed]
+        markers = []  # the added tokens that occur in a structural tag's fixed strings, such as <tool_call>
+        if constraint.kind == "structural_tag":
+            fixed = "\0".join(set(literals))
+            markers = [i for i, text in self._vocabulary.added.items() if text.strip() and text in fixed]
         return Guide(matchers, self._vocabulary, frozenset(eos_token_ids), markers)
 
 
@@ -48,7 +50,7 @@ class Guide:
     ) -> None:
         self._matchers = matchers  # those that the output so far satisfies
         self._vocabulary = vocabulary
-        self._size = vocabulary.eos_token_id
+        self._size = vocabulary.eos_token_id  # That extra token comes right after the real ones.
         self._eos_ids = [token_id for token_id in eos_ids if token_id < self._size]
         self._markers = markers
         # A special token may be dropped from the text, so only the markers among them can count as text.
@@ -73,16 +75,19 @@ class Guide:
         mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
         mask[self._hidden] = False
         may_end = matcher.is_accepting()
-        if self._markers and (forced := matcher.compute_ff_bytes()):
-            self._prefer_markers(matcher, mask, forced)
+        if self._markers:
+            self._prefer_markers(matcher, mask)
         for token_id in self._eos_ids:
             mask[token_id] = may_end or (mask[token_id] and self._is_closing_marker(matcher, token_id))
         if not mask.any():
             mask[self._spell_forced_text(matcher)] = True
         return mask
 
-    def _prefer_markers(self, matcher: LLMatcher, mask: NDArray[np.bool_], forced: bytes) -> None:
+    def _prefer_markers(self, matcher: LLMatcher, mask: NDArray[np.bool_]) -> None:
         """The model knows a marker by its token, but llguidance would spell out the start that two share."""
+        forced = matcher.compute_ff_bytes()
+        if not forced:
+            return
         tokens = self._vocabulary.tokens
         fitting = [i for i in self._markers if forced.startswith(tokens[i]) or tokens[i].startswith(forced)]
         if any(forced.startswith(tokens[i]) for i in fitting):
@@ -98,7 +103,7 @@ class Guide:
         return trial.consume_token(token_id) and trial.is_accepting()
 
     def _spell_forced_text(self, matcher: LLMatcher) -> int:
-        """The way on when the grammar forces text whose usual token may not be used."""
+        """The token for the next byte of forced text, when the usual token for that text is hidden."""
         forced = matcher.compute_ff_bytes()
         if not forced or forced[0] not in self._vocabulary.byte_ids:
             raise EngineError("The constraint allows no token here.")

@@ -29,6 +29,8 @@ MAX_PATHS = 8  # past this many ways into a part, lexemes break before it so tha
 
 @dataclass(frozen=True, slots=True)
 class Lexeme:
+    """A regular part, with the measures that the `MAX_LEXEME` limits apply to."""
+
     text: str
     size: int = 1
     length: int = 1
@@ -61,9 +63,11 @@ ANY_TEXT = Lexeme("/(?s:.*)/")
 class Lark:
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._names: dict[str, str] = {}
-        self._depths: dict[str, int] = {}
-        self._reserved = self._effort = self._deepest_path = 0
+        self._names: dict[str, str] = {}  # by body, so that nothing is defined twice
+        self._depths: dict[str, int] = {}  # of each rule
+        self._reserved = 0  # rules
+        self._effort = 0
+        self._deepest_path = 0
         self.literals: list[str] = []  # every fixed string, which is where markers are found
 
     def literal(self, text: str) -> Lexeme:
@@ -86,7 +90,8 @@ class Lark:
         options = [self.literal(text) for text in excluded if text]
         if not options:
             return ANY_TEXT
-        anything, banned = ANY_TEXT.text, self._either(options)
+        anything = ANY_TEXT.text
+        banned = self._either(options)
         return self._lexeme(f"{anything} & ~({anything} {banned.text} {anything})", [banned])
 
     def json(self, schema: dict[str, Any]) -> Rule:
@@ -97,23 +102,29 @@ class Lark:
         lexemes = [part for part in parts if isinstance(part, Lexeme)]
         if len(lexemes) == len(parts):
             return self._fuse(lexemes)
-        return parts[0] if len(parts) == 1 else Chain(tuple(parts))
+        if len(parts) == 1:
+            return parts[0]
+        return Chain(tuple(parts))
 
     def choice(self, parts: Sequence[Part]) -> Part:
         lexemes = [part for part in parts if isinstance(part, Lexeme)]
         if len(lexemes) == len(parts):
             return self._either(lexemes)
-        return parts[0] if len(parts) == 1 else Choice(tuple(parts))
+        if len(parts) == 1:
+            return parts[0]
+        return Choice(tuple(parts))
 
     def repeat(self, part: Part, least: int = 0, most: int | None = None) -> Part:
         if most == 0:
             return EMPTY
         if (least, most) == (0, 1):
             return self.choice([part, EMPTY])
-        times = "*" if (least, most) == (0, None) else f"{{{least},{most or ''}}}"
+        times = f"{{{least},{most or ''}}}"
+        if (least, most) == (0, None):
+            times = "*"
         if isinstance(part, Lexeme):
             return self._lexeme(f"({part.text}){times}", [part])
-        once = self._close(self._extend({"": EMPTY}, part)).name
+        once = self._as_rule(part).name
         return self._rule(once + times, [once])
 
     def reserve(self) -> Rule:
@@ -122,7 +133,7 @@ class Lark:
         return Rule(f"named{self._reserved}")
 
     def define(self, rule: Rule, part: Part) -> None:
-        body = self._close(self._extend({"": EMPTY}, part)).name
+        body = self._as_rule(part).name
         if not isinstance(part, Lexeme):
             self._deepest_path += 1 + self._depths[body]  # one path may pass through every reserved rule
             _limit(self._deepest_path <= MAX_RULE_DEPTH)
@@ -144,11 +155,16 @@ class Lark:
             return [Chain((*part.parts[:-1], last)) for last in self._set_answer_apart(part.parts[-1])]
         if isinstance(part, Choice):
             answers = [option for option in part.parts if isinstance(option, Rule)]
-            if answers and (others := [option for option in part.parts if not isinstance(option, Rule)]):
+            others = [option for option in part.parts if not isinstance(option, Rule)]
+            if answers and others:
                 return [self.choice(answers), self.choice(others)]
         return [part]
 
+    def _as_rule(self, part: Part) -> Rule:
+        return self._close(self._extend({"": EMPTY}, part))
+
     def _extend(self, paths: Paths, part: Part) -> Paths:
+        """The paths after the part has been added to each of them."""
         if isinstance(part, Lexeme):
             return {before: self._fuse([growing, part]) for before, growing in paths.items()}
         if isinstance(part, Rule):
@@ -167,22 +183,33 @@ class Lark:
         return {before: self._either(options) for before, options in merged.items()}
 
     def _close(self, paths: Paths) -> Rule:
-        ways = (
-            before if before and last == EMPTY else f"{before} {last.text}" for before, last in paths.items()
-        )
+        """End each path's growing lexeme, and join the paths in one rule."""
+        ways = []
+        for before, growing in paths.items():
+            if before and growing == EMPTY:
+                ways.append(before)
+            else:
+                ways.append(f"{before} {growing.text}")
         return self._rule(" | ".join(ways), paths)
 
     def _fuse(self, parts: Sequence[Lexeme]) -> Lexeme:
-        parts = [part for part in parts if part != EMPTY] or [EMPTY]
+        parts = [part for part in parts if part != EMPTY]
+        if not parts:
+            return EMPTY
+        if len(parts) == 1:
+            return parts[0]
         body = " ".join(part.text for part in parts)
-        return parts[0] if len(parts) == 1 else self._lexeme(body, parts, sum(part.length for part in parts))
+        return self._lexeme(body, parts, sum(part.length for part in parts))
 
     def _either(self, parts: Sequence[Lexeme]) -> Lexeme:
+        if len(parts) == 1:
+            return parts[0]
         body = " | ".join(part.text for part in parts)
-        return parts[0] if len(parts) == 1 else self._lexeme(body, parts, max(part.length for part in parts))
+        return self._lexeme(body, parts, max(part.length for part in parts))
 
     def _lexeme(self, body: str, parts: Sequence[Lexeme], length: int = 1) -> Lexeme:
-        size, depth = 1 + sum(part.size for part in parts), 1 + max(part.depth for part in parts)
+        size = 1 + sum(part.size for part in parts)
+        depth = 1 + max(part.depth for part in parts)
         _limit(size <= MAX_LEXEME_SIZE and depth <= MAX_LEXEME_DEPTH and length <= MAX_LEXEME_LENGTH)
         return Lexeme(self._name("T", body), size, length, depth)
 

@@ -31,6 +31,8 @@ def failure(matcher: LLMatcher) -> str:
 
 
 class Probe:
+    """One schema, compiled by llguidance."""
+
     def __init__(self, schema: dict[str, Any]) -> None:
         self._matcher = LLMatcher(byte_tokenizer(), f"start: %json {json.dumps(schema)}", log_level=0)
         if not self._matcher.is_error():

@@ -16,6 +16,7 @@ from engine.constraints.expressions import (
     EMPTY,
     LAST_CODE_POINT,
     NOTHING,
+    REPEAT_SIGNS,
     Alternation,
     Characters,
     Concatenation,
@@ -187,7 +188,7 @@ class _RegexReader:
             return atom
         sign, least, comma, most = match.groups()
         if sign:
-            return repeat(atom, *{"*": (0, None), "+": (1, None), "?": (0, 1)}[sign])
+            return repeat(atom, *REPEAT_SIGNS[sign])
         if not comma:
             return repeat(atom, int(least), int(least))
         if not most:

@@ -90,6 +90,7 @@ class Context:
         self.dropped[place] = None
 
     def spend(self, steps: int = 1) -> None:
+        """Count work against `MAX_STEPS`."""
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise RequestRejected("The JSON schema is too complex: its parts combine in too many ways.")
@@ -146,7 +147,10 @@ class _SchemaReader:
         if keyword == "pattern":
             return self._pattern_problem(value)
         if keyword == "patternProperties":
-            return next(filter(None, map(self._pattern_problem, value)), "")
+            for pattern in value:
+                problem = self._pattern_problem(pattern)
+                if problem:
+                    return problem
         return ""
 
     def _pattern_problem(self, pattern: str) -> str:
@@ -187,8 +191,10 @@ def _in_current_draft(schema: dict[str, Any]) -> dict[str, Any]:
         current["prefixItems"] = current["items"]
         current["items"] = additional_items
     for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if isinstance(current.get(exclusive), bool) and current.pop(exclusive) and inclusive in current:
-            current[exclusive] = current.pop(inclusive)
+        if isinstance(current.get(exclusive), bool):
+            is_exclusive = current.pop(exclusive)
+            if is_exclusive and inclusive in current:
+                current[exclusive] = current.pop(inclusive)
     return current
 
 

@@ -29,8 +29,8 @@ from engine.constraints.regex import read_regex
 
 # Each distinct prefix of a listed key is a state, for which xgrammar goes through the whole vocabulary.
 MAX_KEY_PREFIXES = 64
-# So is each counted character. A longer run is left to xgrammar's own counting, which is quick only for one
-# character class, and so such a run has no escapes.
+# Each counted character is such a state too. A longer run is left to xgrammar's own counting, which is quick
+# only for a single character class, so that run has no escapes.
 MAX_COUNTED_WITH_ESCAPES = 256
 
 ANY_STRING = repeat(ANY_CHARACTER)

@@ -20,6 +20,8 @@ MAX_COMPARED_DEPTH = 6  # of the members that are searched for a difference betw
 
 
 class Judge:
+    """Answers questions about shapes, within the work limit of one schema."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 

@@ -49,7 +49,8 @@ def _xgrammar_compiler():
     import xgrammar
 
     atexit.register(_xgrammar_compiler.cache_clear)  # or its bindings report a leak
-    vocabulary = xgrammar.TokenizerInfo([*(bytes([i]) for i in range(END)), b"</s>"], stop_token_ids=[END])
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(END)), "</s>"]
+    vocabulary = xgrammar.TokenizerInfo(tokens, xgrammar.VocabType.BYTE_FALLBACK, stop_token_ids=[END])
     return xgrammar.GrammarCompiler(vocabulary, max_threads=1, cache_enabled=False)
 
 

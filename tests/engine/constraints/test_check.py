@@ -163,6 +163,10 @@ def test_grammars_that_would_stall_or_crash_llguidance_are_refused(source):
     assert "too complex" in refusal(grammar(source), "llguidance")
 
 
+def test_nested_repeats_that_would_stall_xgrammar_are_refused():
+    assert "too complex" in refusal(Constraint("regex", "((a{100}){100}){100}"), "xgrammar")
+
+
 def find_schemas(value):
     members = (
         value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()

@@ -80,7 +80,9 @@ def test_sentencepiece_spaces_and_byte_fallback():
 
 def test_torch_is_not_imported():
     program = (
-        "import sys, engine.constraints.guide, engine.constraints.check; sys.exit('torch' in sys.modules)"
+        "import sys, engine.constraints.guide, engine.constraints.check as check; "
+        "check.prepare_constraint(check.Constraint('json_schema', '{}'), 'xgrammar'); "
+        "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

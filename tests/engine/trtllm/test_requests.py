@@ -2,14 +2,13 @@
 
 import json
 import threading
-from importlib import import_module
 
 import pytest
 
 from engine.constraints.check import MAX_SOURCE_LENGTH
 from engine.errors import EngineError, RequestRejected
 from engine.protocol import Constraint
-from engine.trtllm import llm_thread
+from engine.trtllm import llm_thread, watchdog
 from engine.trtllm.results import NOT_IN_TOP
 from tests.support.conformance import collect
 from tests.support.models import SMOL, hf_tokenizer, model_folder
@@ -66,6 +65,9 @@ async def test_the_end_token_is_always_the_last_id(start, omitted, max_tokens):
     rig.worker.omit_end_id = omitted
     whole = await rig.run(max_tokens, NEAR_END)
     assert (whole.token_ids[3:], whole.finish) == ([EOS], "stop")
+    minus_three = {"type": "integer", "minimum": -3, "exclusiveMaximum": -2}  # xgrammar alone misreads this
+    whole = await rig.run(constraint=Constraint("json_schema", json.dumps(minus_three)))
+    assert hf_tokenizer().decode(whole.token_ids[:-1]) == "-3"
 
 
 async def test_an_omitted_end_token_gets_no_invented_logprob(start):
@@ -244,19 +246,10 @@ async def test_a_constraint_that_would_not_be_enforced_is_refused_beforehand(sta
     assert not rig.worker.calls and "\n" not in str(failure.value)
 
 
-@old
-async def test_xgrammar_is_given_a_grammar_that_reads_negative_bounds_rightly(start):
-    import_module("xgrammar")  # which takes so long that the engine would seem to have stalled
-    folder = model_folder(SMOL, weights=False)
-    rig = start(folder, vocab_size=49152)
-    only_minus_three = {"type": "integer", "minimum": -3, "exclusiveMaximum": -2}
-    whole = await rig.run(constraint=Constraint("json_schema", json.dumps(only_minus_three)))
-    assert hf_tokenizer().decode(whole.token_ids[:-1]) == "-3"
-
-
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 @old
-async def test_a_constraint_ends_on_the_tokenizers_eos_whatever_the_models(start, backend):
+async def test_a_constraint_ends_on_the_tokenizers_eos_whatever_the_models(start, backend, monkeypatch):
+    monkeypatch.setattr(watchdog, "BLOCKED_TIMEOUT", 60)  # The stand-in imports torch to compile a grammar.
     folder = model_folder(SMOL, weights=False)
     rig = start(folder, vocab_size=49152, llm_options={"guided_decoding_backend": backend})
     for constraint in (Constraint("regex", "7"), Constraint("json_schema", '{"const": 7}')):

@@ -3,11 +3,13 @@
 import json
 import re
 from dataclasses import replace
+from decimal import Decimal
 
 import pydantic
 import pytest
 from openai import pydantic_function_tool
 
+from tests.engine.constraints.backends import LLGuidance
 from tests.support.chat import collect_chat, comparable
 from tests.support.models import hf_tokenizer
 from tests.support.recorded import recorded_requests
@@ -15,6 +17,7 @@ from tests.support.server import NAME, ROOT, replay, sse_data
 from tests.support.spec import check_spec
 from tests.support.templates import template_path
 from tool_parsers import choose_syntax
+from tool_parsers.writing import write_calls
 
 CASES = [json.loads(line) for line in (ROOT / "tests/tool_parsers/cases.jsonl").read_text().splitlines()]
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -174,6 +177,48 @@ def test_a_continued_message_may_be_inside_its_reasoning(server):
 def test_a_schema_in_llama_cpps_place_is_enforced(server):
     shape = {"type": "json_object", "schema": PARAMETERS}
     assert "city" in engine_request(server, response_format=shape).constraint.source
+
+
+class Order(pydantic.BaseModel):
+    tags: set[str]
+    price: Decimal
+
+
+def test_only_tools_and_an_explicit_strict_false_lose_a_keyword(server):
+    schema = Order.model_json_schema()
+
+    def shape(**strictness):
+        return {"type": "json_schema", "json_schema": {"name": "order", "schema": schema, **strictness}}
+
+    for strictness in ({}, {"strict": True}):
+        refused = server.chat(response_format=shape(**strictness))
+        assert refused.status_code == 400 and "'uniqueItems'" in refused.json()["error"]["message"]
+    tools = [{"type": "function", "function": {"name": "order", "parameters": schema, "strict": True}}]
+    for fields in ({"response_format": shape(strict=False)}, {"tools": tools}):
+        source = engine_request(server, **fields).constraint.source
+        assert '"price"' in source and "uniqueItems" not in source
+
+
+def test_the_parser_and_the_grammar_read_a_tools_schema_alike():
+    properties = {
+        "a": {"type": ["str", "null"]},
+        "b": {"type": "string", "nullable": True},
+        "c": {"type": "dict"},
+        "d": {"$ref": "#/definitions/code"},
+    }
+    schema = {
+        "properties": properties,
+        "required": list(properties),
+        "definitions": {"code": {"type": "str"}},
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    arguments = {"a": "12", "b": None, "c": {"k": 1}, "d": "34"}
+    output = write_calls(choose_syntax(None, (), "qwen3_coder").form, [("f", arguments)])
+    with replay([{"match": "@go", "output": output}], "--tool-call-parser", "qwen3_coder") as server:
+        assert calls_of(both_ways(server, "@go", tools=tools)[0]) == [("f", arguments)]
+        request = engine_request(server, tools=tools, tool_choice="required")
+    assert '"dict"' in hf_tokenizer().decode(request.prompt_ids)
+    assert LLGuidance(request.constraint).accepts(output)
 
 
 def test_a_thinking_part_in_history_is_reasoning(server):

@@ -1,0 +1,50 @@
+"""Cases that a backend gets wrong by itself, on the real backends."""
+
+import json
+import random
+import re
+
+import pytest
+
+from engine.protocol import Constraint
+from tests.engine.constraints.backends import BACKENDS, XGrammar
+from tests.engine.constraints.following import schema
+
+NESTED = {"type": "object", "properties": {}}
+CASES = {
+    "negative integer": ({"type": "integer", "minimum": -5}, [-5, -3, 0, 70], [-6, -50]),
+    "negative number": ({"type": "number", "minimum": -90, "maximum": 90}, [-0.5, -90, 89.99], [-90.5, 91]),
+    "fraction": ({"type": "number", "minimum": 0, "maximum": 1}, [0, 0.25, 1], [1.5]),
+    "length": ({"type": "string", "maxLength": 3}, ['a"\n', "日本語"], ["abcd"]),
+    "url": (
+        {"type": "string", "format": "uri", "minLength": 1, "maxLength": 40},
+        ["https://a.b/c"],
+        ["a:" * 21],
+    ),
+    "free object": ({"type": "object", "properties": {"x": NESTED}}, [{"x": {"k": 1}}], [{"k": 1}]),
+    "empty object": (
+        {"type": "object", "properties": {"x": NESTED | {"additionalProperties": False}}},
+        [{"x": {}}],
+        [{"x": {"k": 1}}],
+    ),
+}
+
+
+@pytest.mark.parametrize("make", BACKENDS)
+@pytest.mark.parametrize("name", CASES)
+def test_a_schema_means_the_same_on_every_backend(name, make):
+    source, valid, invalid = CASES[name]
+    backend = make(schema(source))
+    assert [
+        value for value in valid + invalid if backend.accepts(json.dumps(value, ensure_ascii=False))
+    ] == valid
+    assert not backend.accepts("-")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["", r"a\x00b", r"[\u4e00-\u9fa5]{3}", "[é-\ud7ff]{9}", r"a([^\s\S]|b)", ".{20}"]
+)
+def test_a_regex_has_no_dead_end_under_xgrammar_and_gives_valid_utf8(pattern):
+    backend = XGrammar(Constraint("regex", pattern))
+    for seed in range(20):
+        assert re.fullmatch(pattern, backend.walk(random.Random(seed)).decode())
