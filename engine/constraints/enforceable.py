@@ -16,6 +16,7 @@ from engine.constraints import for_llguidance, for_xgrammar
 from engine.constraints.expressions import Rules
 from engine.constraints.for_llguidance import Schema
 from engine.constraints.merging import COUNT_KEYWORDS, Merger
+from engine.constraints.old_llguidance import MISREAD, is_misread
 from engine.constraints.regex import llguidance_pattern
 from engine.constraints.schema import MAX_DEPTH, MAX_ITEMS, Context, read_schema
 from engine.constraints.shapes import Shape, Union, mark_unwritable
@@ -93,6 +94,9 @@ def _fit(shape: Shape, backend: GrammarBackend, judge: Judge, context: Context) 
 
 def _fit_keys(shape: Shape, context: Context) -> None:
     """What neither backend can enforce about an object's keys."""
+    if any(map(is_misread, shape.patterned)):
+        context.refuse("patternProperties", shape.path, MISREAD)
+        shape.drop_patterned()
     if len(shape.patterned) > 1:
         patterns = {llguidance_pattern(pattern): True for pattern in shape.patterned}
         problem = context.probes.of({"type": "object", "patternProperties": patterns}).problem

@@ -12,6 +12,7 @@ from typing import Any
 
 from engine.constraints.merging import COUNT_KEYWORDS
 from engine.constraints.numbers import Interval, exact, json_number
+from engine.constraints.old_llguidance import MISREAD, is_misread
 from engine.constraints.probes import Probe
 from engine.constraints.regex import llguidance_pattern, write_regex
 from engine.constraints.schema import Context
@@ -58,6 +59,9 @@ def _fit_string(shape: Shape, context: Context) -> None:
         context.refuse("pattern", shape.path, "is one of too many 'pattern' keywords on one string")
         shape.patterns = []
         shape.formats = []
+    if any(map(is_misread, shape.patterns)):
+        context.refuse("pattern", shape.path, MISREAD)
+        shape.patterns = []
     if shape.patterns and not _compiles("pattern", shape, context):
         shape.patterns = []
     if (shape.formats or shape.least) and not _compiles("minLength", shape, context):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.constraints.numbers import Bound, Interval, exact
+from engine.constraints.old_llguidance import MISREAD, is_misread, needs_escape
 from engine.constraints.regex import llguidance_pattern
 from engine.constraints.schema import TYPES, Context, Subschema
 from engine.constraints.shapes import Option, Shape, Union, comparable, has_type
@@ -220,6 +221,8 @@ class Merger:
 
 def has_match(pattern: str, text: str, context: Context) -> bool:
     context.spend(20)
+    if needs_escape(text) and is_misread(pattern):
+        context.refuse("pattern", pattern, MISREAD)
     return context.probes.allows_string("pattern", llguidance_pattern(pattern), text)
 
 

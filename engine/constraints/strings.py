@@ -25,6 +25,7 @@ from engine.constraints.expressions import (
     repeat,
     sequence,
 )
+from engine.constraints.old_llguidance import needs_escape
 from engine.constraints.regex import read_regex
 
 # Each distinct prefix of a listed key is a state, for which xgrammar goes through the whole vocabulary.
@@ -126,7 +127,9 @@ def _differing(keys: Collection[str], depth: int) -> Expression:
         if key:
             rests.setdefault(key[0], []).append(key[1:])
     options = [sequence(characters(complement(ranges_of(rests))), ANY_STRING)]
-    options += [sequence(first, _differing(rest, depth - 1)) for first, rest in rests.items()]
+    for first, rest in rests.items():
+        if not needs_escape(first):  # Old llguidance would misread what follows such a character.
+            options.append(sequence(first, _differing(rest, depth - 1)))
     if "" not in keys:
         options.append(EMPTY)
     return either(*options)

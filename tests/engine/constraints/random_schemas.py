@@ -58,6 +58,7 @@ PATTERNS += [
     '^[^"]+$',
     r"^[^\\]?$",
 ]
+PATTERNS += [r"^a\n.$", '^("|"a)[ab]+$', r"^.\\\d"]
 TYPES = ["object", "object", "array", "string", "integer", "number", "boolean", "null"]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 
