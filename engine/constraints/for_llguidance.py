@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from engine.constraints.merging import COUNT_KEYWORDS
-from engine.constraints.numbers import Interval, exact, json_number
+from engine.constraints.numbers import Bound, Interval, exact, json_number
 from engine.constraints.old_llguidance import MISREAD, is_misread
 from engine.constraints.probes import Probe
 from engine.constraints.regex import llguidance_pattern, write_regex
@@ -22,6 +23,7 @@ from engine.constraints.strings import other_keys
 Schema = dict[str, Any]
 
 LARGEST_BOUND = 2**53 - 1  # llguidance holds numbers as floats
+MAX_DECIMAL_PLACES = 9  # of a bound. llguidance may round a longer one outwards.
 MAX_PATTERNS = 12  # that apply to one string, which llguidance intersects in exponential time
 
 
@@ -71,6 +73,11 @@ def _fit_string(shape: Shape, context: Context) -> None:
 
 def _fit_number(shape: Shape, context: Context) -> None:
     shape.interval = shape.interval.clamped(LARGEST_BOUND)
+    narrowed = _without_whole_exclusive_bounds(shape.interval.rounded(MAX_DECIMAL_PLACES))
+    if narrowed.is_empty():
+        context.refuse("minimum", shape.path, "is too close to 'maximum' for llguidance")
+        narrowed = Interval()
+    shape.interval = narrowed
     if shape.multiples and not _compiles("multipleOf", shape, context):
         shape.multiples = []
     if shape.interval == Interval():
@@ -81,6 +88,21 @@ def _fit_number(shape: Shape, context: Context) -> None:
         shape.interval = Interval()
     elif not _compiles(keyword, shape, context):
         shape.interval = Interval()
+
+
+def _without_whole_exclusive_bounds(interval: Interval) -> Interval:
+    """In a range narrower than 1, llguidance allows an exclusive bound that is whole: 0 in (0, 0.5)."""
+    low, high = interval.low, interval.high
+    if not low or not high or high.value - low.value >= 1:
+        return interval
+    return Interval(_moved_inwards(low, direction=1), _moved_inwards(high, direction=-1))
+
+
+def _moved_inwards(bound: Bound, direction: int) -> Bound:
+    if not bound.exclusive or bound.value != int(bound.value):
+        return bound
+    step = max(10**-MAX_DECIMAL_PLACES, math.ulp(bound.value))
+    return Bound(exact(float(bound.value) + direction * step))
 
 
 def _compiles(keyword: str, shape: Shape, context: Context) -> bool:
@@ -183,8 +205,12 @@ class _Writer:
         needed = shape.always_written()
         if needed:
             schema["required"] = [key for key in listed if key in needed]
-        patterned = {pattern: self._union(member) for pattern, member in shape.writable_patterned().items()}
-        others = self._union(shape.others) if shape.writes_others() else False
+        patterned: Schema = {
+            pattern: self._union(member) for pattern, member in shape.writable_patterned().items()
+        }
+        others: Schema | bool = False
+        if shape.writes_others():
+            others = self._union(shape.others) or True
         if self._for_matcher:
             patterned = {llguidance_pattern(pattern): member for pattern, member in patterned.items()}
             if listed and others is not False:
@@ -193,7 +219,7 @@ class _Writer:
                 others = False
         if patterned:
             schema["patternProperties"] = patterned
-        schema["additionalProperties"] = True if others == {} else others
+        schema["additionalProperties"] = others
         return schema | _counts(shape)
 
 

@@ -15,6 +15,12 @@ CASES = {
     "negative integer": ({"type": "integer", "minimum": -5}, [-5, -3, 0, 70], [-6, -50]),
     "negative number": ({"type": "number", "minimum": -90, "maximum": 90}, [-0.5, -90, 89.99], [-90.5, 91]),
     "fraction": ({"type": "number", "minimum": 0, "maximum": 1}, [0, 0.25, 1], [1.5]),
+    "above zero": ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0, 0.6]),
+    "below minus one": (
+        {"type": "number", "minimum": -1.5, "exclusiveMaximum": -1},
+        [-1.5, -1.25],
+        [-1, -1.0],
+    ),
     "length": ({"type": "string", "maxLength": 3}, ['a"\n', "日本語"], ["abcd"]),
     "url": (
         {"type": "string", "format": "uri", "minLength": 1, "maxLength": 40},
