@@ -85,7 +85,8 @@ def _validated(entry: Entry, kind: type, setting: Definition) -> Any:
 def _adapter(kind: type, minimum: float | None, maximum: float | None) -> "TypeAdapter[Any]":
     from pydantic import Field, TypeAdapter
 
-    return TypeAdapter(Annotated[kind, Field(ge=minimum, le=maximum)])
+    bounded: Any = Annotated[kind, Field(ge=minimum, le=maximum)]
+    return TypeAdapter(bounded)
 
 
 def _number(text: str, setting: Definition) -> int | float:
