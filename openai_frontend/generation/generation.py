@@ -20,10 +20,10 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from engine.protocol import Sampling
 from openai_frontend.generation.events import Answer, Update, Usage, answer_of
+from openai_frontend.generation.pacing import Reader
 from openai_frontend.generation.plan import Plan
 from openai_frontend.generation.prompts import TokenizedPrompt
 from openai_frontend.models.text import Tokenizer
@@ -39,7 +39,7 @@ class Generation(ABC):
         # Between a choice's first and last tokens, the reader is told only when this many have gathered.
         self.interval = 1
         # A reader that can take those tokens without its task sets this. Otherwise it is woken.
-        self.on_tokens: Callable[[], object] | None = None
+        self.on_tokens: Reader | None = None
         self._plan = plan
         self._failure: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None  # None while the reader is away

@@ -22,7 +22,8 @@ LEAST_SPACING = 0.002  # seconds
 MOST_SPACING = 0.018  # seconds; so a stream of 50 tokens a second is never held
 SHRINK = 0.85  # of the spacing, for each window in which the loop is not behind
 
-Reader = Callable[[], object]
+# Takes a stream's new tokens. It may return a function that sends them, which is called in the same turn.
+Reader = Callable[[], Callable[[], None] | None]
 
 
 class Pacer:
@@ -43,7 +44,7 @@ class Pacer:
             self.spacing = 0.0
 
     def schedule(self, reader: Reader, last_event_at: float) -> None:
-        """Call `reader`, which must not raise, as soon as the spacing allows."""
+        """Call `reader` as soon as the spacing allows. Neither it nor its result may raise."""
         if self.spacing and monotonic() - last_event_at < self.spacing:
             if not self._held:
                 asyncio.get_running_loop().call_later(self.spacing, self._call, self._held)
@@ -56,8 +57,12 @@ class Pacer:
     def _call(self, waiting: list[Reader]) -> None:
         readers = waiting.copy()
         waiting.clear()
-        for reader in readers:
-            reader()
+        # All events are made before any is sent. A system call between two readers would push their code
+        # out of the processor's caches.
+        sends = [reader() for reader in readers]
+        for send in sends:
+            if send is not None:
+                send()
         now = monotonic()
         if now - self._measured_at >= WINDOW:
             self.measure(now)

@@ -7,7 +7,8 @@ stream cheaper.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any, Protocol
 
 import orjson
@@ -92,7 +93,7 @@ class EventStream:
         generation = self._generation
         if direct is not None:
             self._direct = direct
-            generation.on_tokens = self._write_directly
+            generation.on_tokens = self._read_directly
         self._start_timer()
         frames = b""
         try:
@@ -131,27 +132,28 @@ class EventStream:
             self._waiting = False
         self._untranslated += self._generation.take()
 
-    def _write_directly(self) -> None:
-        """The hot path: the pacer calls this for each event in the middle of a stream."""
+    def _read_directly(self) -> Callable[[], None] | None:
+        """The hot path: the pacer calls this for each event in the middle of a stream, and then its result."""
         generation = self._generation
         direct = self._direct
         if not (self._waiting and direct is not None and direct.can_write()):
             generation.wake()
-            return
+            return None
+        frames = b""
         try:
             updates = generation.take()
             if generation.done:
                 self._untranslated += updates  # `frames` writes these, and then the stream's end.
                 generation.wake()
-                return
-            frames = b""
+                return None
             for update in updates:
                 frames += self._writer.write(update)
-            if frames:
-                self._wrote_since_tick = True
-                direct.write(frames)
         except Exception as failure:
             generation.fail(failure)
+        if not frames:
+            return None
+        self._wrote_since_tick = True
+        return partial(direct.write, frames)
 
     def _tick(self) -> None:
         if not self._wrote_since_tick:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
+from tokenizers import pre_tokenizers
+
+from openai_frontend.models.text.ranks import byte_level_splitter
 from openai_frontend.models.text.reference import STAGES
 from openai_frontend.models.text.samples import samples
 
@@ -13,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 # A made-up added token. Put before a text, it makes a pipeline treat that text as following a token.
 _ANCHOR = "\ue000anchor\ue000"
+# GPT-2's pattern, which a ByteLevel step with `use_regex` applies.
+_BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
 class Backend(Protocol):
@@ -64,7 +69,7 @@ class FastokensBackend:
 
     def __init__(self, reference: RustBackend) -> None:
         fastokens = import_module("fastokens")  # optional
-        self._fast = fastokens.Tokenizer.from_json_str(reference.pipeline.to_str())
+        self._fast = fastokens.Tokenizer.from_json_str(_with_pattern_spelt_out(reference.pipeline).to_str())
         self._reference = reference
         self.encode_plain = reference.encode_plain
 
@@ -97,6 +102,24 @@ def choose_backend(hf: Any, added_tokens: Sequence[str]) -> Backend:
     except Exception as error:
         logger.debug("fastokens is not used: %s", error)
     return rust
+
+
+def _with_pattern_spelt_out(pipeline: Any) -> Any:
+    """The same pipeline, with a final ByteLevel step's built-in pattern as a step of its own.
+
+    Where other steps come before ByteLevel, as in SmolLM2 and StarCoder, fastokens runs the built-in pattern
+    on a slow regex engine. Spelling it out halves the time to encode.
+    """
+    if not isinstance(pipeline.pre_tokenizer, pre_tokenizers.Sequence):
+        return pipeline
+    steps = list(pipeline.pre_tokenizer)
+    if not steps or not isinstance(steps[-1], pre_tokenizers.ByteLevel):
+        return pipeline
+    if not steps[-1].use_regex or steps[-1].add_prefix_space:
+        return pipeline
+    copy = _copy(pipeline)
+    copy.pre_tokenizer = pre_tokenizers.Sequence([*steps[:-1], *byte_level_splitter(_BYTE_LEVEL_PATTERN)])
+    return copy
 
 
 def _run(pipeline: Any, text: str, add_special_tokens: bool) -> list[int]:
