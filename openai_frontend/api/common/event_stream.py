@@ -133,7 +133,7 @@ class EventStream:
         self._untranslated += self._generation.take()
 
     def _read_directly(self) -> Callable[[], None] | None:
-        """The hot path: the pacer calls this for each event in the middle of a stream, and then its result."""
+        """The hot path: for each event in the middle of a stream, the pacer calls this and its result."""
         generation = self._generation
         direct = self._direct
         if not (self._waiting and direct is not None and direct.can_write()):
