@@ -110,7 +110,8 @@ def _with_pattern_spelt_out(pipeline: Any) -> Any:
     Where other steps come before ByteLevel, as in SmolLM2 and StarCoder, fastokens runs the built-in pattern
     on a slow regex engine. Spelling it out halves the time to encode.
     """
-    if not isinstance(pipeline.pre_tokenizer, pre_tokenizers.Sequence):
+    is_sequence = isinstance(pipeline.pre_tokenizer, pre_tokenizers.Sequence)
+    if not is_sequence:
         return pipeline
     steps = list(pipeline.pre_tokenizer)
     if not steps or not isinstance(steps[-1], pre_tokenizers.ByteLevel):
