@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.flow_control import FlowControl
@@ -20,18 +21,24 @@ from openai_frontend.settings.server import HttpSettings
 
 MAX_HEADER_BYTES = 128 << 10
 MAX_PIPELINED = 64  # requests that one connection may have sent ahead of their responses
+INVALID_REQUEST = "Invalid HTTP request received."
 STOP_SECONDS = 2  # for the last error events to be sent; the drain came before
 
 # What the classes below use of uvicorn's, and what uvicorn does not promise to keep.
 PRIVATE_NAMES = {
     HttpToolsProtocol: (
+        "_unset_keepalive_if_required",
         "access_log",
         "cycle",
+        "headers",
+        "logger",
         "loop",
         "on_body",
         "on_headers_complete",
         "on_message_complete",
         "on_response_complete",
+        "on_url",
+        "parser",
         "scope",
         "send_400_response",
         "timeout_keep_alive",
@@ -114,11 +121,13 @@ class CycleConnection:
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """uvicorn's httptools protocol, with three of its gaps closed.
+    """uvicorn's httptools protocol, with four of its gaps closed.
 
     1. It waits for ever for a request's headers. Here they have the keep-alive timeout.
     2. It keeps headers and trailers of any size. Here they have MAX_HEADER_BYTES.
     3. When a client leaves, it tells only the newest of the pipelined requests. Here all are told.
+    4. It loses the body of a request that offers another protocol, as Java's HttpClient does by default.
+       Here the offer is ignored, and the request is served.
     """
 
     _header_bytes = 0  # received since the last piece of a body, or since the last request ended
@@ -134,16 +143,44 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.logger.warning(INVALID_REQUEST)
+            self.send_400_response(INVALID_REQUEST)
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too large.")
         elif self._header_deadline is None and not self._unanswered:
             # These bytes stopped uvicorn's idle timer, but they did not complete a request's headers.
             self._start_header_deadline()
 
+    def _parse(self, data: bytes) -> None:
+        while not self.transport.is_closing():
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # httptools has ended the request at its headers, and the callbacks below have ignored it.
+                # A new parser reads it again, without the offer.
+                body_start = upgrade.args[0]
+                data = self._head_without_upgrade() + data[body_start:]
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _head_without_upgrade(self) -> bytes:
+        """The request line and the headers that have just been parsed, less the Upgrade header."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            raise httptools.HttpParserError("CONNECT changes the protocol, whatever its headers say.")
+        lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+        for name, value in self.headers:
+            if name != b"upgrade":
+                lines.append(b"%b: %b" % (name, value))
+        return b"\r\n".join(lines) + b"\r\n\r\n"
+
     def on_headers_complete(self) -> None:
         self._stop_header_deadline()
-        if self.transport.is_closing():
+        if self.transport.is_closing() or self.parser.should_upgrade():
             return
         super().on_headers_complete()
         connection = CycleConnection(self.cycle)
@@ -164,6 +201,8 @@ class BoundedProtocol(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._header_bytes = 0
         super().on_message_complete()
 

@@ -159,6 +159,33 @@ def test_a_client_that_pipelines_and_leaves_aborts_the_request_that_is_running(n
     wait_until(lambda: narrow.live_requests() == 0)
 
 
+@pytest.mark.parametrize("body_comes_later", [False, True])
+def test_a_request_that_offers_an_upgrade_is_served_with_its_body(narrow, body_comes_later):
+    """Java's HttpClient offers HTTP/2 in this way, unless it is told not to."""
+    data = json.dumps({"model": NAME, "prompt": "hi", "max_tokens": 3, "stream": True}).encode()
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nConnection: Upgrade, HTTP2-Settings%b\r\n"
+        b"Upgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\nContent-Length: %d\r\n\r\n"
+    )
+    first, last = head % (b"", len(data)), head % (b", close", len(data))
+    with socket.create_connection(("127.0.0.1", narrow.http.base_url.port), timeout=60) as connection:
+        if body_comes_later:
+            connection.sendall(first)
+            wait_until(lambda: narrow.services.operations.open_exchanges, timeout=10)
+            connection.sendall(data + last + data)
+        else:
+            connection.sendall(first + data + last + data)
+        connection.settimeout(10)
+        replies = read_all(connection)
+    assert replies.count("HTTP/1.1 200") == replies.count("data: [DONE]") == 2
+
+
+def test_a_request_for_a_tunnel_is_refused(narrow):
+    with socket.create_connection(("127.0.0.1", narrow.http.base_url.port), timeout=60) as connection:
+        connection.sendall(b"CONNECT /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert read_all(connection).startswith("HTTP/1.1 400")
+
+
 @pytest.fixture(scope="module")
 def quick():
     with replay([], *ENDLESS, "--max-backlog-tokens", "200") as running:
