@@ -99,13 +99,16 @@ class EngineGeneration(Generation):
             step = started.stream.take()
             if step is None:
                 continue
+            choice = started.choice
+            tokens_before = choice.tokens
+            update = choice.read(step)
             if started.last_read_at:
-                # A text-level engine sends no ids, so each of its steps counts as one token.
-                self._observe_gap(now - started.last_read_at, len(step.token_ids) or 1)
+                # A text-level engine sends no ids, so the choice's running count stands in for them.
+                tokens = len(step.token_ids) or max(1, choice.tokens - tokens_before)
+                self._observe_gap(now - started.last_read_at, tokens)
             elif self.exchange.first_token_at is None:
                 self.exchange.first_token_at = now
             started.last_read_at = now
-            update = started.choice.read(step)
             updates.append(update)
             if update.finish:
                 self._finish_choice(started, update.finish)
