@@ -78,7 +78,8 @@ class LifeCycle(ABC):
 
     def request_stop(self) -> None:
         """Ask whoever runs the server to leave the `serving` block. A second call also ends the drain."""
-        self._skip_drain = self.stop_requested.is_set()
+        if self.stop_requested.is_set():
+            self._skip_drain = True
         self.stop_requested.set()
 
     @asynccontextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -53,9 +54,7 @@ async def ping(request: Request) -> health.Health:
 async def invocations(request: Request) -> Response:
     """A chat, completions, embeddings, rerank or KServe body, whose `model` may be left out."""
     services = services_of(request)
-    length_in_type = JSON_LENGTH.search(request.headers.get("content-type", ""))
-    json_length = length_in_type[1] if length_in_type else request.headers.get(LENGTH_HEADER)
-    payload = await read_payload(request, json_length)
+    payload = await read_payload(request, json_length_of(request.headers))
     body = payload.json
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.")
@@ -74,6 +73,7 @@ async def invocations(request: Request) -> Response:
         return await answer_generate(request, model, "", payload, events=None)
     if isinstance(body.get("inputs"), list):
         response = await answer_infer(request, named or _default_model(request, None), "", payload)
+        length_in_type = JSON_LENGTH.search(request.headers.get("content-type", ""))
         if length_in_type and LENGTH_HEADER in response.headers:
             response.headers["content-type"] = BINARY_TYPE + response.headers[LENGTH_HEADER]
         return response
@@ -81,6 +81,14 @@ async def invocations(request: Request) -> Response:
         "The body needs `messages` (chat), `prompt` (completions), `input` (embeddings), "
         "`documents` (rerank), `text_input` (KServe's generate) or a list of tensors as `inputs` (its infer)."
     )
+
+
+def json_length_of(headers: Mapping[str, str]) -> str | None:
+    """Where the JSON ends, in a body that goes on with binary tensors."""
+    in_type = JSON_LENGTH.search(headers.get("content-type", ""))
+    if in_type:
+        return in_type[1]
+    return headers.get(LENGTH_HEADER)
 
 
 def _default_model(request: Request, task: Task | None) -> str:

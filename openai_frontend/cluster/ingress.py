@@ -7,7 +7,7 @@ routes are the ordinary app's own.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -22,10 +22,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from openai_frontend.api.http.body import read_body
 from openai_frontend.api.http.context import exchange_of
 from openai_frontend.api.http.replies import JsonReply
-from openai_frontend.api.kserve.bodies import LENGTH_HEADER, parse_payload
+from openai_frontend.api.kserve.bodies import parse_payload
 from openai_frontend.api.models import Model, ModelList
 from openai_frontend.api.responses.ids import RESPONSE_ID
-from openai_frontend.api.sagemaker import JSON_LENGTH, OPENAI_BODIES
+from openai_frontend.api.sagemaker import OPENAI_BODIES, json_length_of
 from openai_frontend.api.services import Services
 from openai_frontend.app import create_app
 from openai_frontend.cluster.affinity import affinity_key
@@ -140,7 +140,7 @@ class Ingress:
         exchange, run = exchange_of(request), self.services.workers.parse
         size = len(body)
         sagemaker = exchange.path.startswith("/invocations")
-        json_length = _json_length(exchange.headers) if sagemaker else None
+        json_length = json_length_of(exchange.headers) if sagemaker else None
         payload = await run(size, partial(parse_payload, body, json_length, self.services.settings))
         fields = payload.json if isinstance(payload.json, dict) else {}
         name = fields.get("model")
@@ -195,9 +195,3 @@ class Ingress:
             await relay.run(call, send)
         finally:
             self._relays.remove(relay)
-
-
-def _json_length(headers: Mapping[str, str]) -> str | None:
-    """Where the JSON ends, in a SageMaker body that goes on with binary tensors."""
-    in_type = JSON_LENGTH.search(headers.get("content-type", ""))
-    return in_type[1] if in_type else headers.get(LENGTH_HEADER)

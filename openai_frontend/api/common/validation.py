@@ -13,7 +13,7 @@ from openai_frontend.errors import InvalidRequest, missing
 from openai_frontend.generation.limits import check_limit
 from openai_frontend.settings.server import LimitSettings
 
-MAX_PROBLEMS = 50  # of pydantic's, that are looked at to explain a refusal
+MAX_PROBLEMS = 50  # Only this many of pydantic's errors are read to explain a refusal.
 
 T = TypeVar("T")
 Path = list[int | str]

@@ -36,7 +36,9 @@ class Gateway:
         routers: Sequence[Router],
         error_bodies: Mapping[str, ErrorBody],
     ) -> None:
-        """`routers` are the app's, in its order. `error_bodies` is by path, where not OpenAI's."""
+        """`routers` are the app's, in its order. `error_bodies` maps a path prefix to its dialect's error
+        body. Any other path gets OpenAI's.
+        """
         self._app = app
         self._operations = operations
         self._error_bodies = error_bodies

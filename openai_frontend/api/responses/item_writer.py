@@ -40,7 +40,9 @@ class ItemWriter:
         self._draft: Draft | None = None  # the open item
         self._continued_by: type | None = None  # the kind of event that adds to the open item
         self._template = b""  # the open item's delta event, short of its text and its number
-        self._plain: type | None = None  # `_continued_by`, if the template is all that such an event needs
+        # The kind of event that the template alone can write: the open item's, unless it needs logprobs
+        # or a reader.
+        self._plain: type | None = None
         self._pieces: list[str] = []  # the open item's text
 
     def write(self, update: Update) -> bytes:
