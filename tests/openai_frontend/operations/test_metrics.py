@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from engine.protocol import Report
+from openai_frontend.operations.exchange import Exchange
 from openai_frontend.operations.load_report import load_header
 from openai_frontend.operations.metrics import Histogram
 from tests.engine.remote_triton import standins
@@ -134,10 +135,8 @@ def test_response_cache_hits_and_misses(server):
 
 def test_prefix_hits_are_those_that_the_engine_reports(server):
     def record():
-        operations = server.services.operations
-        exchange = operations.begin("POST", "/v1/completions", {})
-        exchange.model, exchange.prompt_tokens, exchange.cached_tokens = server.model, 40, 32
-        operations.end(exchange)
+        with server.services.operations.lifetime(Exchange.begin("POST", "/v1/completions", {})) as exchange:
+            exchange.model, exchange.prompt_tokens, exchange.cached_tokens = server.model, 40, 32
 
     _, moved = change_by(server, lambda: server.on_loop(record))
     assert (moved("prompt_tokens_total"), moved("cached_prompt_tokens_total")) == (40, 32)
