@@ -10,7 +10,13 @@ from engine.openmp import set_wait_policy
 from openai_frontend import verify
 from openai_frontend.errors import StartupError
 from openai_frontend.release import version
-from openai_frontend.settings.command_line import Parser, add_serve_arguments, read_settings
+from openai_frontend.settings.command_line import (
+    Parser,
+    add_model_arguments,
+    add_serve_arguments,
+    read_model_settings,
+    read_settings,
+)
 
 
 def _parser() -> Parser:
@@ -23,6 +29,9 @@ def _parser() -> Parser:
     check = commands.add_parser("verify", help="check that an engine computes its model")
     verify.add_arguments(check)
     check.set_defaults(run=verify.run)
+    inspect = commands.add_parser("inspect", help="show what is learned from a model's chat template")
+    add_model_arguments(inspect)
+    inspect.set_defaults(run=_inspect)
     return parser
 
 
@@ -41,6 +50,18 @@ def main() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    settings = read_model_settings(args, os.environ)
+
+    from openai_frontend.models.text import hide_torch
+
+    hide_torch()
+
+    from openai_frontend.inspection import inspect_model
+
+    return inspect_model(settings)
 
 
 def _serve(args: argparse.Namespace) -> int:

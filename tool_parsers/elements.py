@@ -47,7 +47,8 @@ def optional(*parts: Element | str) -> Element:
     return either("", sequence(*parts))
 
 
-def tag(begin: str, content: Element, end: str) -> Element:
+def tag(begin: str, content: Element, end: str | list[str]) -> Element:
+    """`end` may list several endings."""
     return {"type": "tag", "begin": begin, "content": content, "end": end}
 
 

@@ -1,106 +1,35 @@
-"""How each model family writes calls and reasoning, as data.
+"""The formats that have a name.
 
-One description serves the parser, the grammar and the text that teaches a model the format. It is made of
-pieces: literal text, or a slot that the model fills. A piece of whitespace is what the template writes;
-the parser takes any amount of it, or none, between any two pieces.
+A chat template that writes calls teaches its own format (see `learning/`), so this is no list of what works.
+A format is named here for what a template cannot show: some templates never print a call, and models slip
+into other forms than the one that they were shown.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tool_parsers.description import (
+    AnswerMarkers,
+    Envelope,
+    Family,
+    Format,
+    KeyOrder,
+    Keywords,
+    Object,
+    Pairs,
+    ReasoningMarkers,
+    Slot,
+    Spelling,
+)
+from tool_parsers.schemas import TYPES
 
 
-class Slot(Enum):
-    NAME = auto()
-    NUMBERED_NAME = auto()  # functions.NAME:N, which is also the call's id
-    KEY = auto()
-    IS_STRING = auto()  # true or false
+def _envelope(arguments_key: str = "arguments") -> Envelope:
+    return Envelope(('{"name": "', Slot.NAME, f'", "{arguments_key}": '), arguments_key=arguments_key)
 
 
-Pieces = tuple[str | Slot, ...]
-
-
-@dataclass(frozen=True)
-class Object:
-    """Arguments as one literal object: JSON, unless strings sit raw between `raw_quote` markers."""
-
-    raw_quote: str = ""
-
-
-@dataclass(frozen=True)
-class Keywords:
-    """Arguments as in a Python call: `(a="x", n=2)`."""
-
-
-@dataclass(frozen=True)
-class Envelope:
-    """A JSON object that holds the name, and the arguments under `key`."""
-
-    key: str
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """One tag for each argument. Strings are raw text, and other values are JSON."""
-
-    head: Pieces
-    close: str
-    after: str = "\n"
-    pad: str = ""  # frames a value, once on each side
-
-
-@dataclass(frozen=True)
-class Format:
-    """`opening`, then `head body tail` for each call with `separator` between them, then `closing`."""
-
-    body: Object | Keywords | Envelope | Pairs
-    head: Pieces = ()
-    tail: tuple[str, ...] = ()
-    opening: tuple[str, ...] = ()
-    separator: str = ""
-    closing: tuple[str, ...] = ()
-    id_marker: str = ""  # may follow the name, with an id after it
-    ambiguous: bool = False  # ordinary text can look like this, so only a declared name makes it a call
-
-    @property
-    def trigger(self) -> str:
-        """What the first call starts with. Unless it is a marker, it counts only before any text."""
-        return next(iter(literals(self.opening + self.head)), "{")
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        pieces = (*self.opening, *self.head, self.id_marker, *self.tail, *self.closing)
-        if isinstance(self.body, Pairs):
-            pieces += (*self.body.head, self.body.close)
-        elif isinstance(self.body, Object):
-            pieces += (self.body.raw_quote,)
-        return tuple(filter(is_marker, literals(pieces)))
-
-
-@dataclass(frozen=True)
-class ReasoningMarkers:
-    open: str
-    close: str
-    anywhere: bool = False  # otherwise it opens only before the answer has begun
-
-
-@dataclass(frozen=True)
-class Family:
-    """The forms that are read under one name. The first is written, unless the template shows another."""
-
-    forms: tuple[Format, ...]
-    reasoning: ReasoningMarkers = ReasoningMarkers("<think>", "</think>")
-    channels: bool = False  # the output is a run of harmony messages
-    tokens: tuple[str, ...] = ()  # markers that the forms do not hold as whole pieces
-
-
-def literals(pieces: Iterable[str | Slot]) -> tuple[str, ...]:
-    """The pieces that are neither slots nor whitespace."""
-    return tuple(piece for piece in pieces if isinstance(piece, str) and piece.strip())
-
-
-def is_marker(piece: str) -> bool:
-    return len(piece) > 2 and piece[0] in "<["
+def _json_array(*opening: str, closing: tuple[str, ...] = ()) -> Format:
+    return Format(_envelope(), opening=(*opening, "["), separator=", ", closing=("]", *closing))
 
 
 def _also_unwrapped(*forms: Format) -> tuple[Format, ...]:
@@ -108,7 +37,7 @@ def _also_unwrapped(*forms: Format) -> tuple[Format, ...]:
     return forms + tuple(replace(form, opening=(), ambiguous=True) for form in forms)
 
 
-LLAMA3 = Format(Envelope("parameters"), separator="; ", ambiguous=True)
+LLAMA3 = Format(_envelope("parameters"), separator="; ", ambiguous=True)
 LLAMA3_TAGGED = replace(LLAMA3, opening=("<|python_tag|>",), ambiguous=False)
 
 PYTHONIC = Format(Keywords(), (Slot.NAME,), opening=("[",), separator=", ", closing=("]",), ambiguous=True)
@@ -119,12 +48,12 @@ PYTHONIC_WRAPPED = replace(
 
 MISTRAL = Format(Object(), ("[TOOL_CALLS]", Slot.NAME, "[ARGS]"))
 MISTRAL_WITH_ID = replace(MISTRAL, id_marker="[CALL_ID]")
-MISTRAL_ARRAY = Format(Envelope("arguments"), opening=("[TOOL_CALLS]", "["), separator=", ", closing=("]",))
+MISTRAL_ARRAY = _json_array("[TOOL_CALLS]")
 
-HERMES = Format(Envelope("arguments"), ("<tool_call>", "\n"), ("\n", "</tool_call>"), separator="\n")
+HERMES = Format(_envelope(), ("<tool_call>", "\n"), ("\n", "</tool_call>"), separator="\n")
 
 QWEN3_CODER = Format(
-    Pairs(("<parameter=", Slot.KEY, ">"), "</parameter>", pad="\n"),
+    Pairs(("<parameter=", Slot.KEY, ">"), ("</parameter>",), pad="\n", spelling=Spelling.PYTHON_SCALARS),
     head=("<tool_call>", "\n", "<function=", Slot.NAME, ">", "\n"),
     tail=("</function>", "\n", "</tool_call>"),
     separator="\n",
@@ -147,9 +76,10 @@ DEEPSEEK_V3 = replace(
 
 
 def _dsml(prefix: str, wrapper: str) -> Format:
-    key = (f'<{prefix}parameter name="', Slot.KEY, '" string="', Slot.IS_STRING, '">')
+    key = (f'<{prefix}parameter name="', Slot.KEY, '" string="', Slot.TYPE, '">')
+    is_string = tuple((kind, "true" if kind == "string" else "false") for kind in TYPES)
     return Format(
-        Pairs(key, f"</{prefix}parameter>"),
+        Pairs(key, (f"</{prefix}parameter>",), type_labels=is_string),
         opening=(f"<{prefix}{wrapper}>", "\n"),
         head=(f'<{prefix}invoke name="', Slot.NAME, '">', "\n"),
         tail=(f"</{prefix}invoke>",),
@@ -171,19 +101,19 @@ KIMI_K2 = Format(
 )
 
 GLM45 = Format(
-    Pairs(("<arg_key>", Slot.KEY, "</arg_key>", "\n", "<arg_value>"), "</arg_value>"),
+    Pairs(("<arg_key>", Slot.KEY, "</arg_key>", "\n", "<arg_value>"), ("</arg_value>",)),
     head=("<tool_call>", Slot.NAME, "\n"),
     tail=("</tool_call>",),
     separator="\n",
 )
 GLM47 = Format(
-    Pairs(("<arg_key>", Slot.KEY, "</arg_key>", "<arg_value>"), "</arg_value>", after=""),
+    Pairs(("<arg_key>", Slot.KEY, "</arg_key>", "<arg_value>"), ("</arg_value>",), after=""),
     head=("<tool_call>", Slot.NAME),
     tail=("</tool_call>",),
 )
 
 MINIMAX_M2 = Format(
-    Pairs(('<parameter name="', Slot.KEY, '">'), "</parameter>"),
+    Pairs(('<parameter name="', Slot.KEY, '">'), ("</parameter>",)),
     opening=("<minimax:tool_call>", "\n"),
     head=('<invoke name="', Slot.NAME, '">', "\n"),
     tail=("</invoke>",),
@@ -197,12 +127,54 @@ HARMONY = Format(
     ("<|channel|>", "commentary to=functions.", Slot.NAME, " ", "<|constrain|>", "json", "<|message|>"),
 )
 
-GEMMA4 = Format(Object(raw_quote='<|"|>'), ("<|tool_call>", "call:", Slot.NAME), ("<tool_call|>",))
+GEMMA4 = Format(
+    Object(raw_quote='<|"|>'),
+    head=("<|tool_call>", "call:", Slot.NAME),
+    tail=("<tool_call|>",),
+    key_order=KeyOrder.SORTED_IGNORING_CASE,
+)
+
+# For the rest, the vendor's template prints no calls or no reasoning, or none was found to learn from.
+GRANITE = _json_array("<|tool_call|>")
+HUNYUAN_A13B = _json_array("<tool_calls>", closing=("</tool_calls>",))
+PHI4_MINI = replace(_json_array(), opening=("functools[",))
+PHI4_MINI_BARE = Format(_envelope(), separator=",", ambiguous=True)
+LFM2 = replace(PYTHONIC_TAGGED, opening=("<|tool_call_start|>", "["), closing=("]", "<|tool_call_end|>"))
+OLMO3 = Format(
+    Keywords(), (Slot.NAME,), opening=("<function_calls>",), separator="\n", closing=("</function_calls>",)
+)
+APERTUS = Format(
+    Object(),
+    opening=("<|tools_prefix|>", "["),
+    head=("{", '"', Slot.NAME, '"', ":", " "),
+    tail=("}",),
+    separator=", ",
+    closing=("]", "<|tools_suffix|>"),
+)
+LONGCAT = replace(HERMES, head=("<longcat_tool_call>", "\n"), tail=("\n", "</longcat_tool_call>"))
+ERNIE55 = replace(MINIMAX_M2, opening=("<ernie:tool_call>", "\n"), closing=("\n", "</ernie:tool_call>"))
+STEP3 = Format(
+    Pairs(('<steptml:parameter name="', Slot.KEY, '">'), ("</steptml:parameter>",)),
+    opening=("<｜tool_calls_begin｜>",),
+    head=(
+        "<｜tool_call_begin｜>",
+        "function",
+        "<｜tool_sep｜>",
+        '<steptml:invoke name="',
+        Slot.NAME,
+        '">',
+        "\n",
+    ),
+    tail=("</steptml:invoke>", "<｜tool_call_end｜>"),
+    closing=("<｜tool_calls_end｜>",),
+)
 
 FAMILIES: Mapping[str, Family] = {
     "llama3": Family((LLAMA3, LLAMA3_TAGGED)),
     "pythonic": Family((PYTHONIC, PYTHONIC_TAGGED, PYTHONIC_WRAPPED)),
-    "mistral": Family((MISTRAL, MISTRAL_ARRAY, MISTRAL_WITH_ID), ReasoningMarkers("[THINK]", "[/THINK]")),
+    "mistral": Family(
+        (MISTRAL, MISTRAL_ARRAY, MISTRAL_WITH_ID), ReasoningMarkers("[THINK]", "[/THINK]"), short_ids=True
+    ),
     "hermes": Family((HERMES,)),
     "qwen3_coder": Family((QWEN3_CODER, QWEN3_CODER_UNWRAPPED, HERMES)),
     "deepseek_v3": Family(_also_unwrapped(DEEPSEEK_V3)),
@@ -220,6 +192,16 @@ FAMILIES: Mapping[str, Family] = {
     "gemma4": Family(
         (GEMMA4,), ReasoningMarkers("<|channel>thought", "<channel|>", anywhere=True), tokens=("<|channel>",)
     ),
+    "apertus": Family((APERTUS,), ReasoningMarkers("<|inner_prefix|>", "<|inner_suffix|>")),
+    "granite": Family((GRANITE,)),
+    "hunyuan_a13b": Family((HUNYUAN_A13B,), answer=AnswerMarkers(("<answer>",), "</answer>")),
+    "phi4_mini_json": Family((PHI4_MINI, PHI4_MINI_BARE)),
+    "lfm2": Family((LFM2,)),
+    "olmo3": Family((OLMO3,)),
+    "longcat": Family((LONGCAT,)),
+    "ernie45": Family((HERMES,), answer=AnswerMarkers(("<response>",), "</response>")),
+    "ernie55": Family(_also_unwrapped(ERNIE55)),
+    "step3": Family(_also_unwrapped(STEP3)),
 }
 
 # vLLM's names, and the form that each implies.
@@ -235,7 +217,7 @@ ALIASES: Mapping[str, tuple[str, Format]] = {
     "openai": ("harmony", HARMONY),
 }
 
-# A template writes the first form whose signs it all holds.
+# What a template's source suggests: the first form whose signs it all holds. Rendered calls overrule it.
 SIGNS: tuple[tuple[str, Format, tuple[str, ...]], ...] = (
     ("harmony", HARMONY, ("<|channel|>", "<|message|>")),
     ("gemma4", GEMMA4, ("<|tool_call>",)),
@@ -252,7 +234,20 @@ SIGNS: tuple[tuple[str, Format, tuple[str, ...]], ...] = (
     ("glm45", GLM47, ("</arg_key><arg_value>",)),
     ("glm45", GLM45, ("<arg_key>",)),
     ("qwen3_coder", QWEN3_CODER, ("<function=", "<parameter=")),
+    ("step3", STEP3, ("<steptml:invoke",)),
+    ("ernie55", ERNIE55, ("<ernie:tool_call>",)),
+    ("ernie45", HERMES, ("<tool_call>", "<response>", "</response>")),
+    ("longcat", LONGCAT, ("<longcat_tool_call>",)),
+    ("granite", GRANITE, ("<|tool_call|>", "JSON list")),
     ("hermes", HERMES, ("<tool_call>",)),
+    ("hunyuan_a13b", HUNYUAN_A13B, ("<tool_calls>", "<answer>")),
+    ("phi4_mini_json", PHI4_MINI, ("functools[",)),
+    ("phi4_mini_json", PHI4_MINI, ("<|tool|>", "<|/tool|>")),
+    ("lfm2", LFM2, ("<|tool_call_start|>",)),
+    ("lfm2", LFM2, ("<|tool_list_start|>",)),
+    ("lfm2", LFM2, ("List of tools: [", "<|im_start|>")),
+    ("apertus", APERTUS, ("<|tools_prefix|>",)),
+    ("olmo3", OLMO3, ("<function_calls>", "<functions>")),
     ("pythonic", PYTHONIC, ("<|python_start|>",)),
     ("pythonic", PYTHONIC, ("[func_name1(",)),
     ("llama3", LLAMA3, ("ipython", '"parameters"')),

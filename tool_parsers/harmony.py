@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from tool_parsers.calls import NAME, CallReader
+from tool_parsers.calls import CallReader
 from tool_parsers.formats import HARMONY
 from tool_parsers.output import ParsedOutput
-from tool_parsers.reader import Reader, Waits
+from tool_parsers.reader import Reader, Waits, word_pattern
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _STARTS = ("<|start|>", "<|channel|>")
@@ -76,9 +76,9 @@ class HarmonyReader:
             part = yield from reader.take(*_HEADER_MARKERS, "to=")
             if part == "to=":
                 prefix = yield from reader.take("functions.")
-                header.recipient = prefix + (yield from self._calls.name())
+                header.recipient = prefix + (yield from self._calls.name(word_pattern()))
             elif not part:
-                part = yield from reader.span(NAME)
+                part = yield from reader.span(word_pattern())
                 if not part:
                     reader.drop_cut("<|message|>", *_HEADER_MARKERS)
                     break
@@ -107,8 +107,8 @@ class HarmonyReader:
         reader, output = self._reader, self._output
         yield from reader.space()
         if (yield from reader.sees("{")):
-            output.start_call(name)
-            yield from self._calls.literal_arguments(HARMONY)
+            self._calls.start(name)
+            yield from self._calls.literal_arguments(HARMONY, name)
             return
         closed = yield from reader.sees(*_ENDS)
         if closed or not (yield from reader.peek()):

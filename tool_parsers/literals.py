@@ -1,14 +1,18 @@
 """Rewrites one JSON, Python or Gemma literal as JSON while it is being written.
 
-Valid JSON passes through unchanged. Whatever comes in, what goes out is one valid value: common slips are
-repaired, and where the text stops making sense the open brackets are closed and reading stops.
+Valid JSON passes through unchanged, unless an argument is in quotes although its schema allows no string.
+Whatever comes in, what goes out is one valid value: common slips are repaired, and where the text stops
+making sense the open brackets are closed and reading stops.
 """
 
+import json
 import math
 import re
 import sys
+from collections.abc import Callable
 from json.encoder import encode_basestring as quoted
 
+from tool_parsers import schemas
 from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits
 
 MAX_DEPTH = 128  # deeper values would break the recursive JSON decoders of clients
@@ -23,6 +27,7 @@ _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _OCTAL = re.compile(r"[0-7]*")
 _LOW_SURROGATE = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_ESCAPED_START = re.compile(r'[\[{\s]+\\"')
 _PYTHON_ESCAPES = {"a": "\\u0007", "v": "\\u000b", "\n": "", "/": "\\\\/"}
 
 
@@ -52,10 +57,36 @@ def whole_value(text: str) -> str | None:
     return "".join(parts)
 
 
+def retyped(text: str, types: frozenset[str]) -> str | None:
+    """The JSON for a text that spells a value of one of these types, perhaps quoted or escaped once more."""
+    word = text.strip()
+    value = scalar(word) or whole_value(word)
+    if value is None or value.startswith('"') or _ESCAPED_START.match(word):
+        inner = _unescaped(word)
+        value = scalar(inner) or whole_value(inner)
+    if value is None or value.startswith('"'):
+        return None
+    parsed = json.loads(value)
+    if any(schemas.fits(parsed, kind) for kind in types):
+        return value
+    return None
+
+
+def _unescaped(word: str) -> str:
+    """The text of a JSON string, whose quotes may be missing. Empty if it is no such string."""
+    if not word.startswith('"'):
+        word = f'"{word}"'
+    try:
+        return str(json.loads(word, strict=False)).strip()
+    except ValueError:
+        return ""
+
+
 class Literal:
     """Reads one value. `enders` are the markers that may follow it.
 
     `keys` are the declared keys of the outermost object that could not otherwise be read without quotes.
+    `types_of` gives the types that the schema allows under one of that object's keys.
     """
 
     def __init__(
@@ -66,12 +97,15 @@ class Literal:
         raw_quote: str = "",
         python: bool = False,
         keys: tuple[str, ...] = (),
+        types_of: Callable[[str], frozenset[str]] | None = None,
     ) -> None:
         self._reader = reader
         self._write = write
         self._enders = enders
         self._raw_quote = raw_quote
         self._python = python
+        self._types_of = types_of
+        self._last_key = '""'  # as JSON
         assignment = "=" if python else ":"
         self._keys = tuple(key + assignment for key in keys)
         self._quotes: tuple[str, ...] = ('"', "'")
@@ -150,6 +184,7 @@ class Literal:
                 self._pending += word
                 return False
             key = quoted(word.strip())
+        self._last_key = key
         self._pending += key + (yield from reader.space())
         if not (yield from reader.take(":", "=")):
             return False
@@ -161,7 +196,12 @@ class Literal:
 
     def _value(self) -> Waits[bool]:
         reader = self._reader
-        if quote := (yield from reader.take(*self._quotes)):
+        quote = yield from reader.take(*self._quotes)
+        if quote:
+            if self._types_of and len(self._open) == 1:
+                types = self._types_of(json.loads(self._last_key))
+                if types and "string" not in types:
+                    return (yield from self._misquoted(quote, types))
             return (yield from self._string(quote))
         reader.drop_cut(self._raw_quote)
         if opener := (yield from reader.sees("{", "[", "(")):
@@ -180,6 +220,19 @@ class Literal:
             self.guessed = True
         self._emit(value or quoted(word))
         return True
+
+    def _misquoted(self, quote: str, types: frozenset[str]) -> Waits[bool]:
+        """Read a string where the schema allows none. Its quotes are dropped if what they hold fits."""
+        self._emit("")
+        write = self._write
+        parts: list[str] = []
+        self._write = parts.append
+        closed = yield from self._string(quote)
+        self._write = write
+        written = "".join(parts)
+        value = retyped(json.loads(written), types) if closed else None
+        write(value or written)
+        return closed
 
     def _string(self, quote: str, raw: bool = False) -> Waits[bool]:
         """A quote ends the string only where the value can end; the model forgot to escape any other."""

@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from tool_parsers.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
+from tool_parsers.literals import retyped
 from tool_parsers.reader import Reader
 
 
@@ -72,10 +73,38 @@ def _without_framing_space(text: str) -> str:
     return words
 
 
+class _Unwrapper:
+    """Undoes `{"arguments": {...}}`, which models write around the arguments of a tool with no such key.
+
+    Arguments are held back only while they start that way.
+    """
+
+    def __init__(self, keys: tuple[str, ...]) -> None:
+        self._starts = tuple(f'{{"{key}":' for key in keys)
+        self._longest = max(map(len, self._starts))
+        self._held: list[str] = []
+        self._start = ""  # of the arguments, without whitespace
+
+    def hold(self, text: str) -> bool:
+        """Take more of the arguments. False once they cannot be wrapped."""
+        self._held.append(text)
+        if len(self._start) < self._longest:
+            self._start += "".join(text.split())
+        return any(start.startswith(self._start[: len(start)]) for start in self._starts)
+
+    def release(self) -> str:
+        """All that is held: without the wrapper, if that is the only key."""
+        text = "".join(self._held)
+        if not self._start.startswith(self._starts):
+            return text
+        inner = text.partition(":")[2].rstrip().removesuffix("}")
+        return retyped(inner, frozenset({"object"})) or text
+
+
 class ParsedOutput:
     """The events that have not been taken yet, and what is known of the output as a whole."""
 
-    __slots__ = ("calls", "calls_complete", "events", "reasoning", "reasoning_spans", "text")
+    __slots__ = ("_unwrapper", "calls", "calls_complete", "events", "reasoning", "reasoning_spans", "text")
 
     def __init__(self, reader: Reader) -> None:
         self.events: list[Event] = []
@@ -84,16 +113,29 @@ class ParsedOutput:
         self.reasoning_spans: list[tuple[int, int]] = []
         self.calls = 0  # how many have ended, which is also the index of the open one
         self.calls_complete = True
+        self._unwrapper: _Unwrapper | None = None
 
-    def start_call(self, name: str, call_id: str | None = None) -> None:
+    def start_call(self, name: str, call_id: str | None = None, wrapper_keys: tuple[str, ...] = ()) -> None:
+        """A lone argument with one of the `wrapper_keys` holds the real arguments."""
+        if wrapper_keys:
+            self._unwrapper = _Unwrapper(wrapper_keys)
         self.text.marker()
         self.events.append(CallStart(self.calls, name, call_id))
 
     def arguments(self, text: str) -> None:
-        if text:
+        if self._unwrapper:
+            if not self._unwrapper.hold(text):
+                self._release_arguments(self._unwrapper)
+        elif text:
             self.events.append(Arguments(self.calls, text))
 
+    def _release_arguments(self, unwrapper: _Unwrapper) -> None:
+        self._unwrapper = None
+        self.arguments(unwrapper.release())
+
     def end_call(self, complete: bool) -> None:
+        if self._unwrapper:
+            self._release_arguments(self._unwrapper)
         self.events.append(CallEnd(self.calls))
         self.calls += 1
         if not complete:

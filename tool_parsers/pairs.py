@@ -5,69 +5,31 @@ closing tag: anywhere else than before another argument or the call's end, that 
 """
 
 import re
+from dataclasses import dataclass, field
 from json.encoder import encode_basestring as quoted
 from typing import Any
 
 from tool_parsers import schemas
-from tool_parsers.formats import Format, Pairs, Slot, literals
-from tool_parsers.literals import Literal, scalar, whole_value
+from tool_parsers.description import Format, Pairs, Slot, Spelling, fill, is_marker, literals
+from tool_parsers.literals import MAX_DEPTH, Literal
 from tool_parsers.output import ParsedOutput
-from tool_parsers.reader import MAX_WORD, Reader, Sink, Waits, irregular
+from tool_parsers.pair_values import RawValue
+from tool_parsers.reader import Reader, Sink, Waits, irregular
 
 _ANY = frozenset(schemas.TYPES)
-_KEY = re.compile(r'[^<>"\n]*')
-_FLAGS = ("true", "false", "True", "False")
-_SCALAR_TYPES = {"true": {"boolean"}, "false": {"boolean"}, "null": {"null"}}
-_SCALAR_START = re.compile(r"[-+.\d_eE]*|t(r(ue?)?)?|f(a(l(se?)?)?)?|n(u(ll?)?|o(ne?)?)?", re.IGNORECASE)
+_BRACKETS = re.compile(r"[\[{\s]*")
 
 
-class _Value:
-    """Raw text that becomes a string unless it spells another allowed type. It streams once it cannot."""
+@dataclass(slots=True)
+class _Container:
+    """The arguments themselves, or in a format that nests tags, an object or a list within them."""
 
-    def __init__(self, types: frozenset[str], nulls: tuple[str, ...], write: Sink) -> None:
-        self._types = types
-        self._nulls = nulls
-        self._write = write
-        self._held: list[str] | None = []
-        self._start = ""
-
-    def write(self, text: str) -> None:
-        if self._held is None:
-            self._write(quoted(text)[1:-1])
-            return
-        self._held.append(text)
-        self._start += text[: MAX_WORD - len(self._start)]
-        if not self._may_be_other():
-            self._write(quoted("".join(self._held))[:-1])
-            self._held = None
-
-    def close(self) -> None:
-        if self._held is None:
-            self._write('"')
-        else:
-            text = "".join(self._held)
-            self._write((self._may_be_other() and self._other(text)) or quoted(text))
-
-    def _may_be_other(self) -> bool:
-        if self._types <= {"string", "null"} and "string" in self._types:
-            return "null" in self._types and any(null.startswith(self._start) for null in self._nulls)
-        start = self._start.strip()
-        if "string" not in self._types:
-            return True
-        if start.startswith(("{", "[")):
-            return ("object" if start[0] == "{" else "array") in self._types
-        return len(self._start) < MAX_WORD and bool(_SCALAR_START.fullmatch(start))
-
-    def _other(self, text: str) -> str | None:
-        word = text.strip()
-        value = scalar(word)
-        if "string" not in self._types:
-            return value or whole_value(word)
-        if value is None:
-            return whole_value(word)
-        exact = text in (value, "True", "False") if value != "null" else text in self._nulls
-        numeric = {"number", "integer"} if value.lstrip("-").isdigit() else {"number"}
-        return value if exact and self._types & _SCALAR_TYPES.get(value, numeric) else None
+    enders: tuple[str, ...]
+    listed: dict[str, Any]  # the schema of each listed key
+    unlisted: Any  # the schema of any other key, or of a list's items
+    is_list: bool = False
+    depth: int = 0
+    given: set[str] = field(default_factory=set)
 
 
 class PairsReader:
@@ -78,121 +40,197 @@ class PairsReader:
         self._output = output
         self._form = form
         self._pairs = pairs
-        self._schema = schema
-        self._listed = schemas.properties(schema, schema)
-        self._irregular_keys = irregular(self._listed, _KEY)
-        self._given: set[str] = set()
-        self._opener = literals(pairs.head)[0]
-        self._tail = literals(form.tail)
-        self.leftover = ""
+        self._root = schema
+        self._opener = pairs.opener
+        self._separator = pairs.separator.strip()
+        self._after_key = literals(pairs.head[pairs.head.index(Slot.KEY) :])[0]
+        self._key = re.compile(f'[^<>"\\n{re.escape(self._after_key[0])}]*')
+        self.leftover = ""  # text that was read but found no place in the arguments
 
     def read(self) -> Waits[bool]:
         """Returns whether the model finished the arguments."""
+        return (yield from self._members(self._object(self._root, self._form.enders, 0)))
+
+    def _object(self, schema: Any, enders: tuple[str, ...], depth: int) -> _Container:
+        listed = schemas.properties(schema, self._root)
+        return _Container(enders, listed, schemas.unlisted(schema, self._root), depth=depth)
+
+    def _members(self, container: _Container) -> Waits[bool]:
         reader, write = self._reader, self._output.arguments
-        write("{")
-        whole = True
-        while whole:
+        write("[" if container.is_list else "{")
+        while True:
             yield from reader.space()
-            if not (yield from reader.sees(self._opener)):
-                ends = bool((yield from reader.sees(*self._tail)))
-                reader.drop_cut(self._opener, *self._tail)
-                whole = ends or not (reader.cut_short or (yield from reader.peek()))
+            if self._separator and (yield from reader.take(self._separator)):
+                yield from reader.space()
+            if (yield from reader.sees(*container.enders)):
+                whole = True
                 break
-            whole = yield from self._pair()
-        write("}")
+            if reader.drop_cut(self._opener, *container.enders):
+                whole = False
+                break
+            if not (yield from reader.sees(self._opener)):
+                whole = not (yield from reader.peek())  # The model may stop without closing its call.
+                break
+            whole = yield from self._pair(container)
+            if not whole:
+                break
+        write("]" if container.is_list else "}")
         return whole
 
-    def _pair(self) -> Waits[bool]:
-        reader = self._reader
+    def _pair(self, container: _Container) -> Waits[bool]:
+        reader, write = self._reader, self._output.arguments
         reader.record()
-        slots = yield from self._head()
+        slots = yield from self._head(container)
         text = reader.recorded()
         if slots is None:
-            self.leftover += "" if reader.cut_here else text
+            if not reader.cut_here:
+                self.leftover += text
             return False
-        key = slots[Slot.KEY]
-        key = key if key in self._listed else key.strip()
-        self._output.arguments(f"{', ' if self._given else ''}{quoted(key)}: ")
-        self._given.add(key)
-        if Slot.IS_STRING in slots:
-            types = _ANY - {"string"} if slots[Slot.IS_STRING] == "false" else frozenset({"string"})
-        else:
-            schema = self._listed.get(key) or schemas.unlisted(self._schema, self._schema)
-            types = schemas.types(schema, self._schema) or _ANY
-        yield from reader.take(self._pairs.pad)
-        return (yield from self._value(types))
 
-    def _head(self) -> Waits[dict[Slot, str] | None]:
+        close = fill(self._pairs.close, slots)
+        key = slots[Slot.KEY]
+        if key not in container.listed:
+            key = key.strip()
+        separator = ", " if container.given else ""
+        container.given.add(key)
+        write(separator if container.is_list else f"{separator}{quoted(key)}: ")
+        schema = container.listed.get(key) or container.unlisted
+        yield from reader.take(self._pairs.pad)
+        return (yield from self._value(container, schema, self._types(schema, slots.get(Slot.TYPE)), close))
+
+    def _head(self, container: _Container) -> Waits[dict[Slot, str] | None]:
+        """Read up to the value. None if this is no tag after all."""
         reader = self._reader
         slots: dict[Slot, str] = {}
         for piece in self._pairs.head:
-            if piece is Slot.IS_STRING:
-                slots[piece] = (yield from reader.take(*_FLAGS)).lower()
-                reader.drop_cut(*_FLAGS)
+            if piece is Slot.TYPE:
+                slots[piece] = yield from self._label()
             elif isinstance(piece, Slot):
-                slots[piece] = (yield from reader.take(*self._irregular_keys)) + (
-                    yield from reader.span(_KEY)
-                )
+                declared = yield from reader.take(*irregular(container.listed, self._key))
+                slots[piece] = declared + (yield from reader.span(self._key))
             elif piece.strip():
                 yield from reader.space()
                 if not (yield from reader.take(piece)):
                     reader.drop_cut(piece)
                     return None
-        return slots
+        is_stray_close = Slot.KEY in self._pairs.close and slots[Slot.KEY].startswith("/")
+        return None if is_stray_close else slots
 
-    def _value(self, types: frozenset[str]) -> Waits[bool]:
-        reader, write = self._reader, self._output.arguments
-        if "string" in types or not ((yield from reader.ahead("{")) or (yield from reader.ahead("["))):
-            value = _Value(types, ("null", "None") if self._pairs.pad else ("null",), write)
-            whole = yield from self._raw(value.write)
-            value.close()
-            return whole
-        yield from reader.space()
-        literal = Literal(reader, write, (self._pairs.close,))
+    def _label(self) -> Waits[str]:
+        """Read what the tag says of its value's type. Models also write `True` for `true`."""
+        spellings = {}
+        for _, label in self._pairs.type_labels:
+            spellings[label] = label
+            spellings.setdefault(label.capitalize(), label)
+        options = sorted(spellings, key=len, reverse=True)
+        written = yield from self._reader.take(*options)
+        self._reader.drop_cut(*options)
+        return spellings.get(written, "")
+
+    def _types(self, schema: Any, label: str | None) -> frozenset[str]:
+        """The types that a value may have. The tag's label decides, unless the schema contradicts it."""
+        allowed = schemas.types(schema, self._root) or _ANY
+        labelled = frozenset(kind for kind, text in self._pairs.type_labels if text == label)
+        if labelled & allowed:
+            return labelled
+        return allowed
+
+    def _value(self, container: _Container, schema: Any, types: frozenset[str], close: str) -> Waits[bool]:
+        reader, write, pairs = self._reader, self._output.arguments, self._pairs
+        if pairs.item_key and types & {"object", "array"}:
+            is_empty = yield from reader.ahead(close)
+            nests = "string" not in types if is_empty else (yield from reader.ahead(self._opener))
+            if nests:
+                return (yield from self._nested(schema, types, close, container.depth + 1))
+        if "string" not in types and (yield from self._literal_follows()):
+            return (yield from self._literal(container, close))
+
+        if pairs.guard and (yield from reader.take(pairs.guard[0])):
+            value = RawValue(frozenset({"string"}), (), write)
+            end = pairs.guard[1] + pairs.pad + close
+            whole = bool((yield from reader.until((end,), value.write, expected=True)))
+            yield from reader.take(end)
+        else:
+            nulls = ("null",) if pairs.spelling is Spelling.JSON else ("null", "None")
+            value = RawValue(types, nulls, write)
+            whole = yield from self._raw(container, close, value.write)
+        value.close()
+        return whole
+
+    def _nested(self, schema: Any, types: frozenset[str], close: str, depth: int) -> Waits[bool]:
+        """Read an object or a list whose members are tags too."""
+        reader = self._reader
+        if depth == MAX_DEPTH:
+            self._output.arguments("null")
+            return False
+        has_items = yield from reader.ahead(self._opener + self._pairs.item_key + self._after_key)
+        if "array" in types and (has_items or "object" not in types):
+            lists = dict(schemas.alternatives(schema, self._root)).get("array", {})
+            container = _Container((close,), {}, lists.get("items"), is_list=True, depth=depth)
+        else:
+            container = self._object(schema, (close,), depth)
+        whole = yield from self._members(container)
+        yield from reader.take(close)
+        return whole
+
+    def _literal_follows(self) -> Waits[bool]:
+        """Whether an object or a list comes next that can be streamed. One that is escaped cannot."""
+        reader = self._reader
+        if (yield from reader.ahead("{")) or (yield from reader.ahead("[")):
+            return not (yield from reader.ahead(_BRACKETS, '\\"'))
+        return False
+
+    def _literal(self, container: _Container, close: str) -> Waits[bool]:
+        yield from self._reader.space()
+        literal = Literal(self._reader, self._output.arguments, (close, self._opener))
         yield from literal.read()
         rest = [literal.leftover]
-        whole = yield from self._raw(rest.append)
+        whole = yield from self._raw(container, close, rest.append)
         self.leftover += "".join(rest).rstrip()
         if not literal.whole:
             self._output.calls_complete = False
         return whole
 
-    def _raw(self, sink: Sink) -> Waits[bool]:
+    def _raw(self, container: _Container, close: str, sink: Sink) -> Waits[bool]:
         """Pass on a value's text, and read its closing tag. False if the output ends first."""
-        reader, pad, close = self._reader, self._pairs.pad, self._pairs.close
-        stops: tuple[str, ...] = (pad + close, pad + self._tail[0])
-        if pad:
-            stops += (close, pad + self._opener)
-        while stop := (yield from reader.until(stops, sink, expected=True)):
-            if stop.endswith(close):
+        reader, pad = self._reader, self._pairs.pad
+        closes = (pad + close, close)
+        stops = (*closes, *(pad + ender for ender in self._form.enders[:1]))
+        if is_marker(self._opener):
+            stops += (pad + self._opener,)
+        while True:
+            stop = yield from reader.until(stops, sink, expected=True)
+            if not stop:
+                return False
+            if stop in closes:
                 reader.advance(len(stop))
-                if (yield from self._value_may_end()):
+                if (yield from self._value_may_end(container)):
                     return True
-            elif (yield from self._close_is_missing()):
+            elif (yield from self._close_is_missing(container)):
                 return True
             else:
                 reader.advance(len(stop))
             sink(stop)
-        return False
 
-    def _value_may_end(self) -> Waits[bool]:
-        for follower in (self._opener, *self._tail, *literals(self._form.closing)):
+    def _value_may_end(self, container: _Container) -> Waits[bool]:
+        if self._separator and (yield from self._reader.ahead(self._separator, self._opener, or_end=True)):
+            return True
+        for follower in (self._opener, *container.enders, *literals(self._form.closing)):
             if (yield from self._reader.ahead(follower, or_end=True)):
                 return True
         return False
 
-    def _close_is_missing(self) -> Waits[bool]:
-        """Whether the output's last markers come next, or a parameter that is listed and not yet given."""
+    def _close_is_missing(self, container: _Container) -> Waits[bool]:
+        """Whether what comes next can only follow the value: the call's end, or an argument that is due."""
         reader, form = self._reader, self._form
-        if (yield from reader.ahead(*self._tail, *literals(form.closing), then_end=True)):
+        tail = literals(form.tail)
+        if tail and (yield from reader.ahead(*tail, *literals(form.closing), then_end=True)):
             return True
-        if not self._pairs.pad:
-            return False
-        if (yield from reader.ahead(*self._tail, *literals(form.head)[:2])):
+        if tail and self._pairs.pad and (yield from reader.ahead(*tail, *literals(form.head)[:2])):
             return True
-        if not (yield from reader.ahead(self._opener, _KEY, ">")):
+        if not (yield from reader.ahead(self._opener, self._key, self._after_key)):
             return False
-        length = start = len(self._pairs.pad + self._opener)
-        while not (text := (yield from reader.peek(length + 1))).endswith(">"):
-            length += 1
-        return text[start:-1] in self._listed and text[start:-1] not in self._given
+        for key in container.listed:
+            if key not in container.given and (yield from reader.ahead(self._opener, key, self._after_key)):
+                return True
+        return False

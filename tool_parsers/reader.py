@@ -28,6 +28,13 @@ def _marker_search(markers: tuple[str, ...]) -> Search:
     return re.compile(f"[{re.escape(first_characters)}\ud800-\udfff]").search
 
 
+@lru_cache(maxsize=256)
+def word_pattern(also_stops_at: str = "") -> re.Pattern[str]:
+    """A name or an id, which ends at whitespace, at a bracket, at a quote or at one of these characters."""
+    stops = re.escape("<>[]{}()\"'`,;=" + also_stops_at)
+    return re.compile(rf"[^\s{stops}]*")
+
+
 def irregular(words: Iterable[str], usual: re.Pattern[str]) -> tuple[str, ...]:
     """The names or keys that do not match the `usual` pattern, longest first. They are matched as text."""
     found = (word for word in words if len(word) <= MAX_WORD and not usual.fullmatch(word))

@@ -1,12 +1,13 @@
-"""How one model writes calls and reasoning, found from its chat template and vocabulary."""
+"""How one model writes calls, reasoning and answers, and the first guess at that from names and signs."""
 
 import json
 import secrets
 import string
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from tool_parsers.formats import ALIASES, FAMILIES, HERMES, SIGNS, Family, Format, ReasoningMarkers, Slot
+from tool_parsers.description import AnswerMarkers, Family, Format, ReasoningMarkers, Slot, is_marker
+from tool_parsers.formats import ALIASES, FAMILIES, HERMES, SIGNS
 from tool_parsers.literals import whole_value
 from tool_parsers.tools import Tool
 from tool_parsers.writing import to_json, write_calls
@@ -23,9 +24,13 @@ class Syntax:
     native: bool = True  # False when the template has no tool support, and hermes stands in
     # False when only the vocabulary hints at reasoning: it is split off, but a grammar leaves no room for it.
     expects_reasoning: bool = True
+    other_reasoning: tuple[ReasoningMarkers, ...] = ()  # the markers of other levels of effort
+    answer: AnswerMarkers = field(default_factory=AnswerMarkers)
 
     def __str__(self) -> str:
-        calls = f"{self.name} tool calls" + ("" if self.native else " (the template has none of its own)")
+        calls = f"{self.name} tool calls"
+        if not self.native:
+            calls += " (taught in the system prompt)"
         if self.reasoning is None:
             return f"{calls}, no reasoning"
         return f"{calls}, reasoning between {self.reasoning.open} and {self.reasoning.close}"
@@ -35,21 +40,54 @@ class Syntax:
         return self.reasoning is not None
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        """Every marker of calls and of reasoning."""
-        found = [marker for form in self.family.forms for marker in form.markers]
-        if self.reasoning and not self.family.channels:
-            found += (self.reasoning.open, self.reasoning.close)
-        return tuple(dict.fromkeys((*found, *self.family.tokens)))
+    def all_reasoning(self) -> tuple[ReasoningMarkers, ...]:
+        if self.reasoning is None:
+            return ()
+        return (self.reasoning, *self.other_reasoning)
 
-    def opened_reasoning(self, prompt_tail: str) -> bool:
-        return self.reasoning is not None and prompt_tail.rstrip().endswith(self.reasoning.open)
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every marker of calls, of reasoning and of answers."""
+        found = [marker for form in (*self.family.forms, self.form) for marker in form.markers]
+        if not self.family.channels:
+            for markers in self.all_reasoning:
+                found += (markers.open, markers.close)
+        return tuple(dict.fromkeys((*found, *self.answer.markers, *self.family.tokens)))
+
+    def counts_anywhere(self, form: Format) -> bool:
+        """Whether a form's trigger starts calls in the middle of text, and not only where a part begins."""
+        if self.answer.joint and not is_marker(form.trigger):
+            return False
+        return len(form.trigger) > 2
+
+    def opened_reasoning(self, prompt_tail: str) -> ReasoningMarkers | None:
+        """The markers of the reasoning that the prompt left open, if it did."""
+        end = prompt_tail.rstrip()
+        for markers in self.all_reasoning:
+            if end.endswith(markers.open):
+                return markers
+        return None
+
+    def skipped_reasoning(self, prompt_tail: str) -> bool:
+        """Whether the prompt closed the reasoning. A closer that joins any two parts ends every prompt."""
+        markers = self.reasoning
+        if markers is None or markers.close == self.answer.joint:
+            return False
+        return prompt_tail.rstrip().endswith(markers.close)
+
+    def leading_reasoning(self, text: str) -> ReasoningMarkers | None:
+        """The markers of the reasoning that a text begins with, if it does."""
+        start = text.lstrip()
+        for markers in self.all_reasoning:
+            if start.startswith(markers.open):
+                return markers
+        return None
 
     def call_id(self, name: str, number: int) -> str:
         """A fresh id that the family's template accepts. `number` counts calls over the conversation."""
         if Slot.NUMBERED_NAME in self.form.head:
             return f"functions.{name}:{number}"
-        if self.name == "mistral":
+        if self.family.short_ids:
             return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         return f"call_{secrets.token_hex(12)}"
 
@@ -80,7 +118,10 @@ def _definition(tool: Tool) -> dict[str, object]:
 def choose_syntax(
     template: str | None, vocabulary: Collection[str], tool_format: str = "auto", reasoning: str = "auto"
 ) -> Syntax:
-    """`vocabulary` is the texts of the added and special tokens."""
+    """The named format, or the one that the template's source suggests. `learn_syntax` starts from this.
+
+    `vocabulary` is the texts of the added and special tokens.
+    """
     if reasoning not in _REASONING_MODES:
         raise ValueError(
             f"Unknown reasoning parser {reasoning!r}. Choose from: {', '.join(_REASONING_MODES)}."
@@ -89,14 +130,26 @@ def choose_syntax(
     chosen = _detect(template, vocabulary) if tool_format == "auto" else _named(tool_format, template)
     name, form = chosen or ("hermes", HERMES)
     family = FAMILIES[name]
-    candidates = (family.reasoning, FAMILIES["hermes"].reasoning)
-    in_template = [one for one in candidates if one.open in template or one.close in template]
-    in_vocabulary = [one for one in candidates if one.close in vocabulary]
-    # Channels belong to the format, so they need no other sign.
-    built_in = [family.reasoning] if family.channels or family.reasoning.anywhere else []
-    expected = built_in + in_template + ([*in_vocabulary, candidates[1]] if reasoning == "think" else [])
-    markers = None if reasoning == "none" else next(iter(expected + in_vocabulary), None)
-    return Syntax(name, family, form, markers, native=chosen is not None, expects_reasoning=bool(expected))
+    syntax = Syntax(name, family, form, None, native=chosen is not None, answer=family.answer)
+    if reasoning == "none":
+        return replace(syntax, expects_reasoning=False)
+    return with_usual_reasoning(syntax, template, vocabulary, always=reasoning == "think")
+
+
+def with_usual_reasoning(syntax: Syntax, template: str, vocabulary: Collection[str], always: bool) -> Syntax:
+    """The syntax with the family's own markers of reasoning, or <think>, if there is any sign of them."""
+    own = syntax.family.reasoning
+    think = FAMILIES["hermes"].reasoning
+    if syntax.family.channels or own.anywhere:
+        # Channels belong to the format, so they need no other sign.
+        return replace(syntax, reasoning=own, expects_reasoning=True)
+    for markers in (own, think):
+        if markers.open in template or markers.close in template:
+            return replace(syntax, reasoning=markers, expects_reasoning=True)
+    for markers in (own, think):
+        if markers.close in vocabulary:
+            return replace(syntax, reasoning=markers, expects_reasoning=always)
+    return replace(syntax, reasoning=think if always else None, expects_reasoning=always)
 
 
 def _shown(template: str) -> list[tuple[str, Format]]:

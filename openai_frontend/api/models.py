@@ -17,6 +17,14 @@ router = Router("Models", "models")
 admin_router = Router("Models", "admin")
 
 
+class ToolCallFormat(BaseModel):
+    name: str = Field(description="A name that `--tool-call-parser` takes, or `learned`.")
+    proof: Literal["passed", "failed", "untested"] = Field(
+        description="Whether the turns that the chat template prints are read back. "
+        "It is `untested` if the template prints no calls."
+    )
+
+
 class Model(BaseModel):
     id: str
     object: Literal["model"] = "model"
@@ -27,6 +35,7 @@ class Model(BaseModel):
     task: Task
     engine: EngineKind
     features: list[str] = Field(description="The optional request fields and abilities that it honours.")
+    tool_call_format: ToolCallFormat | None = Field(description="Null for a model with no chat template.")
 
 
 class ModelList(BaseModel):
@@ -48,7 +57,14 @@ def describe(name: str, model: ServedModel, adapter: str | None) -> Model:
         task=model.task,
         engine=model.engine_kind,
         features=_features(model) if isinstance(model, GeneratingModel) else [],
+        tool_call_format=_tool_call_format(model),
     )
+
+
+def _tool_call_format(model: ServedModel) -> ToolCallFormat | None:
+    if not isinstance(model, GeneratingModel) or model.template is None:
+        return None
+    return ToolCallFormat(name=model.syntax.name, proof=model.template.learned.proof.result)
 
 
 def _features(model: GeneratingModel) -> list[str]:

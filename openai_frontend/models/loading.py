@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from engine.config import ENGINES, EngineConfig, EngineKind, EngineTraits, Task
@@ -17,7 +18,7 @@ from openai_frontend.models.metadata import Metadata, read_metadata
 from openai_frontend.models.reply_cache import ReplyCache
 from openai_frontend.models.servable import check_servable
 from openai_frontend.models.served import EncodingModel, GeneratingModel, ServedModel
-from openai_frontend.models.template import ChatTemplate, fallback_source, template_source, turn_end_ids
+from openai_frontend.models.template import ChatTemplate, fallback_source, template_source
 from openai_frontend.models.text import Tokenizer
 from openai_frontend.settings.model import ModelSettings
 from tool_parsers import Syntax, choose_syntax
@@ -43,7 +44,7 @@ class ModelFiles:
         """The ids that end a reply: the tokenizer's EOS, the model's own, and the chat template's."""
         candidates = [self.tokenizer.eos_token_id, *self.metadata.eos_token_ids]
         if self.template is not None:
-            turn_ends = turn_end_ids(self.template, self.tokenizer)
+            turn_ends = [self.tokenizer.added_tokens[token] for token in self.template.learned.turn_ends]
             candidates += [token for token in turn_ends if token < self.config.vocab_size]
         valid = [token for token in candidates if token is not None and token >= 0]
         return tuple(dict.fromkeys(valid))
@@ -62,23 +63,13 @@ def plan_model(settings: ModelSettings) -> ModelFiles:
     if traits.has_weights:
         check_servable(folder, source, traits, task, trusted)
 
-    tokenizer_folder = folder
-    if settings.tokenizer and settings.tokenizer != source:
-        tokenizer_folder = model_folder(settings.tokenizer, weights=False, code=trusted)
-    tokenizer = Tokenizer.load(
-        str(tokenizer_folder), trust_remote_code=trusted, cache_bytes=settings.prompt_cache_bytes
-    )
+    tokenizer, tokenizer_folder = _load_tokenizer(settings, folder)
     context_length = _context_length(settings, metadata, traits)
 
-    template_text = None
-    if task == "generate":
-        template_text = template_source(tokenizer, settings.chat_template)
-        if template_text is None:
-            template_text = fallback_source(tokenizer_folder, tokenizer, metadata.model_type)
-    syntax = _choose_syntax(template_text, tokenizer, settings)
     template = None
-    if template_text is not None:
-        template = ChatTemplate(template_text, tokenizer, syntax)
+    if task == "generate":
+        template = _chat_template(settings, metadata, tokenizer, tokenizer_folder)
+    syntax = template.learned.syntax if template else _named_syntax(settings)
 
     if traits.has_weights:
         folder = model_folder(source, revision=settings.revision, weights=True, code=trusted)
@@ -101,6 +92,14 @@ def plan_model(settings: ModelSettings) -> ModelFiles:
         **own_options,
     )
     return ModelFiles(settings, metadata, tokenizer, config, syntax, template)
+
+
+def load_chat_template(settings: ModelSettings) -> ChatTemplate | None:
+    """The template that the model would be served with. Fetches no weights, and chooses no engine."""
+    trusted = settings.trust_remote_code
+    folder = model_folder(settings.checkpoint, revision=settings.revision, weights=False, code=trusted)
+    tokenizer, tokenizer_folder = _load_tokenizer(settings, folder)
+    return _chat_template(settings, read_metadata(folder, settings.defaults), tokenizer, tokenizer_folder)
 
 
 def load_model(settings: ModelSettings, *, in_child: bool = False) -> ServedModel:
@@ -138,8 +137,10 @@ def _load_generating(files: ModelFiles, common: dict[str, Any], in_child: bool) 
     name = settings.names[0]
     if files.template is None:
         logger.info("%s: no chat template, so completions only", name)
+    elif files.template.learned.proof.result == "failed":
+        logger.warning("%s: %s", name, files.template.learned)
     else:
-        logger.info("%s: %s", name, files.syntax)
+        logger.info("%s: %s", name, files.template.learned)
 
     if in_child:
         from engine.child import load_engine_in_child
@@ -190,11 +191,36 @@ def _choose_engine(settings: ModelSettings, task: Task) -> EngineKind:
     return "tensorrt-llm"
 
 
-def _choose_syntax(template_text: str | None, tokenizer: Tokenizer, settings: ModelSettings) -> Syntax:
+def _load_tokenizer(settings: ModelSettings, checkpoint_folder: Path) -> tuple[Tokenizer, Path]:
+    """The tokenizer, and the folder that it came from."""
+    trusted = settings.trust_remote_code
+    folder = checkpoint_folder
+    if settings.tokenizer and settings.tokenizer != settings.checkpoint:
+        folder = model_folder(settings.tokenizer, weights=False, code=trusted)
+    tokenizer = Tokenizer.load(
+        str(folder), trust_remote_code=trusted, cache_bytes=settings.prompt_cache_bytes
+    )
+    return tokenizer, folder
+
+
+def _chat_template(
+    settings: ModelSettings, metadata: Metadata, tokenizer: Tokenizer, tokenizer_folder: Path
+) -> ChatTemplate | None:
+    source = template_source(tokenizer, settings.chat_template)
+    if source is None:
+        source = fallback_source(tokenizer_folder, tokenizer, metadata.model_type)
+    if source is None:
+        return None
+    _named_syntax(settings)  # which refuses an unknown name
+    return ChatTemplate(
+        source, tokenizer, settings.tool_call_parser, settings.reasoning_parser, metadata.eos_token_ids
+    )
+
+
+def _named_syntax(settings: ModelSettings) -> Syntax:
+    """The syntax that the settings alone give."""
     try:
-        return choose_syntax(
-            template_text, tokenizer.added_tokens, settings.tool_call_parser, settings.reasoning_parser
-        )
+        return choose_syntax(None, (), settings.tool_call_parser, settings.reasoning_parser)
     except ValueError as error:
         raise StartupError(f"--tool-call-parser: {error}") from error
 

@@ -1,4 +1,4 @@
-"""The flags of `serve` and `verify`, made from the settings' definitions.
+"""The flags of `serve`, `verify` and `inspect`, made from the settings' definitions.
 
 Build the command's parser from `Parser`: its mistakes are one-line `StartupError`s that repeat no API key.
 """

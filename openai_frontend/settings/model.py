@@ -27,7 +27,9 @@ class ModelSettings:
         None, "the context length, if not the model's own", "N", minimum=2, aliases=("max-seq-len",)
     )
     chat_template: str | None = option(None, "a Jinja chat template to use instead", "FILE", path=True)
-    tool_call_parser: str = option("auto", "the model's tool-call format", "NAME", aliases=("tool-parser",))
+    tool_call_parser: str = option(
+        "auto", "a named tool-call format, in place of the learned one", "NAME", aliases=("tool-parser",)
+    )
     reasoning_parser: Literal["auto", "think", "none"] = option("auto", "how reasoning is marked")
     default_max_tokens: int | None = option(
         None,

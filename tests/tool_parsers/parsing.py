@@ -10,13 +10,15 @@ from tool_parsers.formats import SIGNS
 from tool_parsers.output import merged
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("cases.jsonl").read_text("utf-8").splitlines()]
+# These differ from another named format only in their markers, so the costly tests leave them out.
+LOOKALIKES = ("granite", "hunyuan_a13b", "phi4_mini_json", "lfm2", "longcat", "ernie45", "ernie55", "step3")
 
 
 def _written_forms():
     """A template for each form that can be asked for, by a label such as mistral-2."""
     templates, forms = {}, []
     for name, form, signs in SIGNS:
-        if (name, form) not in forms:
+        if (name, form) not in forms and name not in LOOKALIKES:
             forms.append((name, form))
             count = sum(other == name for other, _ in forms)
             templates[name if count == 1 else f"{name}-{count}"] = " ".join(signs)

@@ -4,9 +4,10 @@ import json
 import re
 
 from engine.constraints.tidy import tidy_schema
-from tests.tool_parsers.parsing import exact, parse_every_way
+from tests.tool_parsers.parsing import LOOKALIKES, exact, parse_every_way
 from tool_parsers import Tool, choose_syntax
-from tool_parsers.formats import FAMILIES, Pairs, literals
+from tool_parsers.description import Pairs, literals
+from tool_parsers.formats import FAMILIES
 from tool_parsers.writing import write_calls
 
 PROPERTIES = {
@@ -18,7 +19,7 @@ PROPERTIES = {
     "u": {"anyOf": [{"type": "string"}, {"type": "integer"}, {"$ref": "#"}]},
 }
 TOOLS = [Tool("f", parameters=tidy_schema({"type": "object", "properties": PROPERTIES})), Tool("g")]
-SYNTAXES = [choose_syntax(None, (), name, "think") for name in FAMILIES] + [
+SYNTAXES = [choose_syntax(None, (), name, "think") for name in FAMILIES if name not in LOOKALIKES] + [
     choose_syntax("[THINK][/THINK]", (), "mistral")
 ]
 # A word that no format gives a meaning, so that each one fed must come out somewhere.
@@ -110,6 +111,6 @@ def expressible(form, arguments):
     text = json.dumps(arguments, ensure_ascii=False).replace("\\n", "").replace('\\"', '"')
     if isinstance(form.body, Pairs):
         followers = "|".join(map(re.escape, literals((form.body.head[0], *form.tail, *form.closing))))
-        return not re.search(rf"{re.escape(form.body.close)}(\s|\\[tr])*({followers})", text)
+        return not re.search(rf"{re.escape(form.body.close[0])}(\s|\\[tr])*({followers})", text)
     quote = getattr(form.body, "raw_quote", "")
     return not quote or quote not in text

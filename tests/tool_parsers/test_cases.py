@@ -1,5 +1,6 @@
 """The model-labelled outputs in cases.jsonl, each patterned on a fault reported against another server."""
 
+import json
 import random
 
 import pytest
@@ -11,6 +12,17 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 
 @each_case
 def test_case_whole_by_character_and_in_pieces(case):
+    check_case(case)
+
+
+def test_reported_slips_are_recovered(shared):
+    lines = (shared / "tool-calls/slips.jsonl").read_text("utf-8").splitlines()
+    assert lines
+    for line in lines:
+        check_case(json.loads(line))
+
+
+def check_case(case):
     cut_short = case["finish"] == "length"
     parsed = parse_every_way(*case_setup(case), case["output"], random.Random(case["id"]), cut_short)
     expected = case["expect"]

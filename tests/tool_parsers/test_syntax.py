@@ -50,6 +50,46 @@ def test_a_past_call_is_written_as_it_is_read(label):
     assert parse(syntax, [Tool("f")], "", [text]).calls == [("f", arguments)]
 
 
+WEATHER = '{"name": "f", "arguments": {"city": "Ulm"}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("granite", f"<|tool_call|>[{WEATHER}]"),
+        ("hunyuan_a13b", f"<answer>\n<tool_calls>[{WEATHER}]</tool_calls>\n</answer>"),
+        ("phi4_mini_json", f"functools[{WEATHER}]"),
+        ("lfm2", "<|tool_call_start|>[f(city='Ulm')]<|tool_call_end|>"),
+        ("longcat", f"<longcat_tool_call>\n{WEATHER}\n</longcat_tool_call>"),
+        ("ernie45", f"<response>\n</response>\n<tool_call>\n{WEATHER}\n</tool_call>"),
+        (
+            "ernie55",
+            '<ernie:tool_call><invoke name="f"><parameter name="city">Ulm</parameter></invoke>'
+            "</ernie:tool_call>",
+        ),
+        (
+            "step3",
+            '<｜tool_calls_begin｜><｜tool_call_begin｜>function<｜tool_sep｜><steptml:invoke name="f">'
+            '<steptml:parameter name="city">Ulm</steptml:parameter></steptml:invoke>'
+            "<｜tool_call_end｜><｜tool_calls_end｜>",
+        ),
+    ],
+)
+def test_formats_that_no_template_shows(name, text):
+    parsed = parse(choose_syntax(None, (), name), [Tool("f")], "", text)
+    assert (parsed.content, parsed.calls, parsed.complete) == ("", [("f", {"city": "Ulm"})], True)
+
+
+def test_a_named_formats_answer_is_unwrapped():
+    parsed = parse(
+        choose_syntax(None, (), "ernie45", "think"),
+        [],
+        "<think>",
+        "Hm.</think>\n<response>\nYes.\n</response>\n",
+    )
+    assert (parsed.reasoning, parsed.content) == ("Hm.", "Yes.")
+
+
 def test_past_arguments_that_are_no_object_are_kept():
     assert '{"arguments": "{oops"}' in syntax_for("hermes").write_call("f", "{oops")
 

@@ -2,7 +2,6 @@
 
 from openai_frontend.models.template.chat_template import ChatTemplate
 from openai_frontend.models.template.source import fallback_source, template_source
-from openai_frontend.models.template.turn_ends import turn_end_ids
 from openai_frontend.models.text import RenderedPrompt
 
-__all__ = ["ChatTemplate", "RenderedPrompt", "fallback_source", "template_source", "turn_end_ids"]
+__all__ = ["ChatTemplate", "RenderedPrompt", "fallback_source", "template_source"]

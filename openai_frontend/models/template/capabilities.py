@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from openai_frontend.models.template.jinja import Jinja
+from openai_frontend.models.template.jinja import REASONING_KEYS, Jinja
 
 Turn = dict[str, Any]  # one message, in the form that a template reads
 
@@ -226,7 +226,7 @@ class _Probe:
 
     def find_reasoning_key(self, *chats: list[Turn]) -> str | None:
         """The first key under which the second message of any of the chats gets its reasoning printed."""
-        for key in ("reasoning_content", "thinking", "reasoning", None):
+        for key in (*REASONING_KEYS, None):
             for user, reply, *rest in chats:
                 prompt = self._render([user, with_reasoning(reply, key, "zqthought"), *rest])
                 # A template that expects a string prints a list of parts as it is, with its quotes.

@@ -1,5 +1,7 @@
 """A model's chat template, compiled and probed once, which renders any conversation into a prompt."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,8 +13,10 @@ from openai_frontend.models.template.effort import Effort
 from openai_frontend.models.template.escaping import ControlTokenEscaper, new_sentinel
 from openai_frontend.models.template.history import History
 from openai_frontend.models.template.jinja import Jinja
+from openai_frontend.models.template.output_format import ProbeRenderer, grammar_accepts, tokens_of
+from openai_frontend.models.template.think_blocks import at_start_of_turn, with_block_as_reasoning
 from openai_frontend.models.text import RenderedPrompt, Tokenizer
-from tool_parsers import Syntax
+from tool_parsers.learning import learn_syntax
 
 # Names that `chat_template_kwargs` cannot set: the variables that come from the request's other fields,
 # and the arguments of transformers' `apply_chat_template` that never reach a template.
@@ -25,29 +29,51 @@ _RESERVED_NAMES = frozenset(
 class ChatTemplate:
     """Safe to share between threads."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, syntax: Syntax) -> None:
+    def __init__(
+        self,
+        source: str,
+        tokenizer: Tokenizer,
+        tool_format: str = "auto",
+        reasoning: str = "auto",
+        eos_token_ids: Sequence[int] = (),
+    ) -> None:
+        """`tool_format` and `reasoning` are the operator's choices, and `eos_token_ids` the checkpoint's."""
         self.source = source
         jinja = Jinja(source, tokenizer.hf.special_tokens_map)
+        without_tools = find_capabilities(jinja, with_tools=False, native_calls=True)
+        self.effort = Effort(jinja, without_tools.content_parts)
+
+        renderer = ProbeRenderer(jinja, without_tools, self.effort)
+        tokens = tokens_of(tokenizer, eos_token_ids)
+        response_template = tokenizer.hf.init_kwargs.get("response_template")
+        self.learned = learn_syntax(
+            renderer, tokens, grammar_accepts, tool_format, reasoning, response_template
+        )
+        syntax = self.learned.syntax
+        # The checkpoint's own tokens that end a turn, and then the template's.
+        self.turn_ends = list(dict.fromkeys([*tokens.stops, *self.learned.turn_ends]))
+        self._prints_reasoning = renderer.prints_reasoning
+
         # Templates take other branches when they are given tools, so both cases are probed.
-        without_tools = find_capabilities(jinja, with_tools=False, native_calls=syntax.native)
-        with_tools = without_tools
         if syntax.native:
             with_tools = find_capabilities(jinja, with_tools=True, native_calls=True)
+        else:
+            without_tools = with_tools = find_capabilities(jinja, with_tools=False, native_calls=False)
+        self.capabilities = with_tools
 
-        self._jinja = jinja
+        self.jinja = jinja
         self._escaper = ControlTokenEscaper(
             tokenizer, source, syntax.markers, plain_chat(jinja, without_tools)
         )
         self._history_without_tools = History(without_tools, syntax, self._escaper)
         self._history_with_tools = History(with_tools, syntax, self._escaper)
-        self._effort = Effort(jinja, without_tools)
         self._end_sentinel = new_sentinel()  # marks the end of a final message that is to be continued
 
     def render(self, conversation: Conversation) -> RenderedPrompt:
         """Raises `InvalidRequest` if the template refuses the conversation, or fails on it."""
         _check(conversation)
         try:
-            rendered = self._render(conversation, self._options(conversation))
+            rendered = self._prompt_text(conversation)
         except InvalidRequest:
             raise
         except RecursionError as error:
@@ -57,9 +83,32 @@ class ChatTemplate:
             reason = self._without_sentinels(str(error))[:500]
             message = f"The model's chat template refused the request: {reason}"
             raise InvalidRequest(message, self._param_at_fault(conversation)) from error
-        if conversation.continue_final_message:
-            rendered = self._cut_after_final_message(rendered)
         return self._escaper.prompt(rendered)
+
+    def _prompt_text(self, conversation: Conversation) -> str:
+        syntax = self.learned.syntax
+        messages = conversation.messages
+        if self._prints_reasoning:
+            messages = [with_block_as_reasoning(message, syntax) for message in messages]
+        options = self._options(conversation)
+        rendered = self._render(replace(conversation, messages=messages), options)
+        if not conversation.continue_final_message:
+            return rendered
+
+        *earlier, prefill = conversation.messages
+        starts_with_block = prefill.role == "assistant" and syntax.leading_reasoning(prefill.content)
+        reasoning = self._escaper.text(messages[-1].reasoning or "")
+        block_is_printed = messages[-1] is not prefill and reasoning and reasoning in rendered
+        if not earlier or not starts_with_block or block_is_printed:
+            return self._cut_after_final_message(rendered)
+
+        # No template can print reasoning that is still open, and some print none at all. So the prefill
+        # follows the usual prompt, as if the model had written it.
+        question = replace(
+            conversation, messages=messages[:-1], add_generation_prompt=True, continue_final_message=False
+        )
+        prompt = at_start_of_turn(self._render(question, options), syntax)
+        return prompt + self._escaper.trusted_text(prefill.content.lstrip())
 
     def _render(self, conversation: Conversation, options: dict[str, Any]) -> str:
         if conversation.tools:
@@ -80,12 +129,12 @@ class ChatTemplate:
             add_generation_prompt = False
         messages = history.messages(conversation.messages, conversation.tools, suffix)
         tools = history.tools(conversation.tools)
-        return self._jinja.render(messages, tools, add_generation_prompt, options)
+        return self.jinja.render(messages, tools, add_generation_prompt, options)
 
     def _options(self, conversation: Conversation) -> dict[str, Any]:
-        options = self._effort.options(conversation.reasoning_effort)
+        options = self.effort.options(conversation.reasoning_effort)
         for name, value in conversation.template_kwargs.items():
-            if name in _RESERVED_NAMES or name in self._jinja.reserved:
+            if name in _RESERVED_NAMES or name in self.jinja.reserved:
                 raise InvalidRequest(f"chat_template_kwargs cannot set '{name}'.", "chat_template_kwargs")
             options[name] = self._escaper.data(value)
         return options
@@ -98,7 +147,7 @@ class ChatTemplate:
         if not conversation.template_kwargs:
             return "messages"
         try:
-            self._render(conversation, self._effort.options(conversation.reasoning_effort))
+            self._render(conversation, self.effort.options(conversation.reasoning_effort))
         except Exception:
             return "messages"
         return "chat_template_kwargs"

@@ -1,60 +1,161 @@
-"""Maps a request's `reasoning_effort` to the variables that a template turns out to read."""
+"""Maps a request's `reasoning_effort` to the variables that a template turns out to read.
 
+Templates give these variables many names. So each variable that a template reads is set to values that mean
+on, off or a level, and counts if the prompt then changes as it should.
+"""
+
+import re
+from dataclasses import dataclass
 from typing import Any
 
-from openai_frontend.models.template.capabilities import TemplateCapabilities, as_parts
+from openai_frontend.models.template.capabilities import as_parts
 from openai_frontend.models.template.jinja import Jinja
+from tool_parsers.description import is_marker
+from tool_parsers.learning.text import common_prefix, units
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _COMMON_LEVELS = ("low", "medium", "high")
-_SWITCHES = ("enable_thinking", "thinking")  # the names that templates give to their reasoning switch
+_OFF_LEVELS = ("none", "no_think", "off")
+_ON_AND_OFF = (("enabled", "disabled"), ("on", "off"), ("thinking", "chat"), ("think", "no_think"))
+_USUAL_SWITCHES = ("enable_thinking", "thinking")
+_ABOUT_REASONING = re.compile("think|reason|thought|effort", re.IGNORECASE)
+_NEGATIVE = re.compile("^(no|not|disable|skip|suppress|without)(_|think)", re.IGNORECASE)
+_QUESTION = "zqquestion"
+
+
+@dataclass(frozen=True)
+class Switch:
+    name: str
+    on: Any  # None if thinking is on when the variable is not set
+    off: Any
 
 
 class Effort:
-    """A template may have a switch for reasoning, levels of effort, both or neither."""
+    """A template may have switches for reasoning, a variable for the level of effort, both or neither."""
 
-    def __init__(self, jinja: Jinja, capabilities: TemplateCapabilities) -> None:
+    def __init__(self, jinja: Jinja, content_parts: bool) -> None:
         self._jinja = jinja
-        self._probe_chat = [{"role": "user", "content": "Hello"}]
-        if capabilities.content_parts:
+        self._probe_chat = [{"role": "user", "content": _QUESTION}]
+        if content_parts:
             self._probe_chat = as_parts(self._probe_chat)
-        self._switches = [name for name in _SWITCHES if self._has_switch(name)]
-        self._levels = self._find_levels()
+        self._default_prompt = self._render({})
+
+        names = jinja.free_variables if self._default_prompt else []
+        self.switches = self._find_switches(names)
+        self.level_variable = ""
+        self.levels: dict[str, str] = {}  # each of our levels that the template knows, and its word for it
+        for name in sorted(names, key=lambda name: name != "reasoning_effort"):
+            self.levels = self._find_levels(name)
+            if self.levels:
+                self.level_variable = name
+                break
+
+    @property
+    def can_turn_off(self) -> bool:
+        return bool(self.switches) or "none" in self.levels
 
     def options(self, effort: str | None) -> dict[str, Any]:
         """The template's variables for a request's effort."""
         if effort is None:
             return {}
         wants_reasoning = effort != "none"
-        options: dict[str, Any] = dict.fromkeys(self._switches, wants_reasoning)
+        options = self._switched(wants_reasoning)
 
         if wants_reasoning:
-            levels = [level for level in self._levels if level != "none"]
-        elif "none" in self._levels or not self._switches:
-            levels = self._levels  # With no way to turn reasoning off, the lowest level comes nearest.
+            levels = [level for level in self.levels if level != "none"]
+        elif "none" in self.levels or not self.switches:
+            levels = list(self.levels)  # With no way to turn reasoning off, the lowest level comes nearest.
         else:
             levels = []
         if levels:
-            options["reasoning_effort"] = _nearest(effort, levels)
+            options[self.level_variable] = self.levels[_nearest(effort, levels)]
         return options
 
-    def _has_switch(self, name: str) -> bool:
-        return self._render({name: True}) != self._render({name: False})
+    def _switched(self, on: bool) -> dict[str, Any]:
+        values = {switch.name: switch.on if on else switch.off for switch in self.switches}
+        return {name: value for name, value in values.items() if value is not None}
 
-    def _find_levels(self) -> list[str]:
-        """The levels that the template knows, lowest first."""
-        switched_on = dict.fromkeys(self._switches, True)
-        prompts = {level: self._render({"reasoning_effort": level, **switched_on}) for level in _LEVELS}
+    def _find_switches(self, names: list[str]) -> list[Switch]:
+        """Beside a switch of the usual name, any other is an alias or a refinement, and is left alone."""
+        usual = [
+            name for name in _USUAL_SWITCHES if self._render({name: True}) != self._render({name: False})
+        ]
+        if usual:
+            return [Switch(name, True, False) for name in usual]
+        found = [self._find_switch(name) for name in names if "effort" not in name]
+        return [switch for switch in found if switch]
+
+    def _find_switch(self, name: str) -> Switch | None:
+        is_about_reasoning = _ABOUT_REASONING.search(name) is not None
+        if_true = self._render({name: True})
+        if if_true.count("True") > self._default_prompt.count("True"):
+            # Its value is printed, like a date's. Of such variables, only a budget is a switch.
+            if is_about_reasoning and _starts_turn_otherwise(self._render({name: 0}), self._default_prompt):
+                return Switch(name, None, 0)
+            return None
+
+        values: list[tuple[Any, Any]] = [pair for pair in _ON_AND_OFF if any(map(self._jinja.mentions, pair))]
+        for on, off in [*values, (True, False)]:
+            if_on = self._render({name: on})
+            if_off = self._render({name: off})
+            if not if_on or not if_off or if_on == if_off:
+                continue
+            if is_about_reasoning:
+                is_inverted = on is True and _NEGATIVE.search(name) is not None
+            elif _starts_turn_otherwise(if_on, if_off):
+                # Turning thinking off adds an empty block to the prompt, or swaps its opener for its closer.
+                is_inverted = on is True and _skips_reasoning(if_on, if_off)
+            else:
+                continue
+            return Switch(name, off, on) if is_inverted else Switch(name, on, off)
+        return None
+
+    def _find_levels(self, name: str) -> dict[str, str]:
+        """The levels that the template knows under this variable, lowest first."""
+        if any(switch.name == name for switch in self.switches):
+            return {}
+        switched_on = self._switched(True)
+        prints_any = "zqlevel" in self._render({name: "zqlevel", **switched_on})
+        if prints_any and not _ABOUT_REASONING.search(name):
+            return {}  # such as a date, or the model's name
+        words = [word for word in (*_LEVELS, *_OFF_LEVELS) if self._jinja.mentions(word)]
+        if prints_any:
+            # A template that prints any level that it is given need not name those that its model knows.
+            words += _COMMON_LEVELS
+        if not words:
+            return {}
+        prompts = {word: self._render({name: word, **switched_on}) for word in (*words, "minimal", "max")}
         if len(set(prompts.values())) == 1:
-            return []
-        known = {level for level in _LEVELS if prompts[level] and self._jinja.mentions(level)}
-        # A template that prints any level that it is given need not name those that its model knows.
-        if "zqlevel" in self._render({"reasoning_effort": "zqlevel", **switched_on}):
-            known.update(_COMMON_LEVELS)
-        return sorted(known, key=_LEVELS.index)
+            return {}
+
+        levels: dict[str, str] = {}
+        for level in _LEVELS:
+            for word in _OFF_LEVELS if level == "none" else (level,):
+                if word in words and prompts[word]:
+                    levels.setdefault(level, word)
+        return levels
 
     def _render(self, options: dict[str, Any]) -> str:
         return self._jinja.try_render(self._probe_chat, None, **options)
+
+
+def _starts_turn_otherwise(prompt: str, other: str) -> bool:
+    """Whether two prompts differ by a marker at their very end, where the assistant's turn begins."""
+    turn = prompt.partition(_QUESTION)[2].rstrip()
+    other_turn = other.partition(_QUESTION)[2].rstrip()
+    if not turn or not other_turn:
+        return False
+    shared = len(common_prefix(turn, other_turn))
+    differences = [turn[shared:], other_turn[shared:]]
+    is_at_end = not all(differences) or units(turn)[-1] != units(other_turn)[-1]
+    return is_at_end and any(map(is_marker, differences))
+
+
+def _skips_reasoning(prompt: str, other: str) -> bool:
+    """Whether the first prompt is the one that closes the reasoning, which closers show by a slash."""
+    closers = prompt.partition(_QUESTION)[2].count("/")
+    other_closers = other.partition(_QUESTION)[2].count("/")
+    return closers > other_closers
 
 
 def _nearest(effort: str, levels: list[str]) -> str:

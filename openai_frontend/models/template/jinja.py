@@ -3,11 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import TemplateSyntaxError, nodes
 
 from openai_frontend.errors import StartupError
 from openai_frontend.models.template.speedups import end_idle_loops, quick_getattr
 from openai_frontend.private_names import require_private_names
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # under which templates read past reasoning
+
+_NOT_OPTIONS = frozenset({"messages", "tools", "documents", "add_generation_prompt", "loop", "caller"})
 
 
 class Jinja:
@@ -16,7 +20,9 @@ class Jinja:
         environment = _transformers_environment().overlay()
         environment.getattr = quick_getattr(environment)
         try:
-            self._template = environment.from_string(end_idle_loops(environment.parse(source)))
+            tree = environment.parse(source)
+            names = _names_read(tree)
+            self._template = environment.from_string(end_idle_loops(tree))
         except TemplateSyntaxError as error:
             reason = " ".join(str(error.message).split()).rstrip(".")
             raise StartupError(
@@ -28,6 +34,24 @@ class Jinja:
         self._variables = {"documents": None, **variables}
         self.source = source
         self.reserved = frozenset({*environment.globals, *variables})  # names that a request may not set
+        # The variables that only a caller could give a value, such as `enable_thinking`.
+        self.free_variables = sorted(names - self.reserved - _NOT_OPTIONS)
+
+        self.no_tools: list[Any] | None = None  # what `tools` is when there are none
+        self.assistant_fields: dict[str, str] = {}  # that every assistant message must have
+        self._find_requirements()
+
+    def _find_requirements(self) -> None:
+        """Some templates fail without a list of tools, or on an answer without a reasoning field."""
+        question = {"role": "user", "content": "Hello"}
+        if not self.try_render([question]) and self.try_render([question], []):
+            self.no_tools = []
+        answer = {"role": "assistant", "content": "Hello"}
+        if not self.try_render([question, answer, question]):
+            for key in REASONING_KEYS:
+                if self.try_render([question, {**answer, key: ""}, question]):
+                    self.assistant_fields = {key: ""}
+                    return
 
     def render(
         self,
@@ -36,8 +60,17 @@ class Jinja:
         add_generation_prompt: bool,
         options: Mapping[str, Any],
     ) -> str:
+        if tools is None:
+            tools = self.no_tools
+        if self.assistant_fields:
+            messages = [self._with_required_fields(message) for message in messages]
         given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         return str(self._template.render({**self._variables, **options, **given}))
+
+    def _with_required_fields(self, message: dict[str, Any]) -> dict[str, Any]:
+        if message["role"] != "assistant":
+            return message
+        return {**self.assistant_fields, **message}
 
     def try_render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None, **options: Any
@@ -51,6 +84,30 @@ class Jinja:
     def mentions(self, word: str) -> bool:
         """Whether the word is a string literal in the template, which suggests that it is handled there."""
         return f"'{word}'" in self.source or f'"{word}"' in self.source
+
+
+def _names_read(tree: nodes.Template) -> set[str]:
+    """The names that a template reads before it has set them, in the order of its source."""
+    read: set[str] = set()
+    assigned: set[str] = set()
+
+    def visit(node: nodes.Node) -> None:
+        if isinstance(node, nodes.Name):
+            if node.ctx != "load":
+                assigned.add(node.name)
+            elif node.name not in assigned:
+                read.add(node.name)
+        elif isinstance(node, nodes.Macro):
+            assigned.add(node.name)
+        elif isinstance(node, nodes.Assign):
+            visit(node.node)  # The value is read first, as in `set thinking = thinking | default(true)`.
+            visit(node.target)
+            return
+        for child in node.iter_child_nodes():
+            visit(child)
+
+    visit(tree)
+    return read
 
 
 def _transformers_environment() -> Any:

@@ -12,6 +12,7 @@ from engine.constraints.check import relax_schema
 from engine.protocol import Constraint
 from tests.engine.constraints.following import Writer, writer
 from tests.support.models import GRANITE, hf_tokenizer
+from tests.tool_parsers.parsing import LOOKALIKES
 from tool_parsers import Arguments, CallStart, OutputParser, Text, Tool, choose_syntax, output_grammar
 from tool_parsers.formats import FAMILIES, SIGNS
 from tool_parsers.writing import write_calls
@@ -39,7 +40,7 @@ CALLS = [
     ("get_all", {"where": {"on": True}, "tags": [1, 2]}),
 ]
 ANSWER = closed(["ok"], ok={"type": "boolean"})
-FORMS = list(dict.fromkeys((name, form) for name, form, _ in SIGNS))
+FORMS = list(dict.fromkeys((name, form) for name, form, _ in SIGNS if name not in LOOKALIKES))
 
 
 def syntax_of(name, form, reasoning):

@@ -8,7 +8,6 @@ from openai_frontend.models.text import Tokenizer
 from tests.support import vocabularies
 from tests.support.models import GRANITE, SMOL, model_folder
 from tests.support.templates import template_text
-from tool_parsers import choose_syntax
 
 PUBLISHED = {"smol": SMOL, "granite": GRANITE}
 SPECIAL = re.compile(r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_\w+>|</assistant>|｜DSML｜")
@@ -19,7 +18,7 @@ class Model:
     def __init__(self, source, tokenizer):
         self.source = source
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(source, tokenizer, choose_syntax(source, tokenizer.added_tokens))
+        self.template = ChatTemplate(source, tokenizer)
 
     def text(self, conversation):
         return self.template.render(conversation).text

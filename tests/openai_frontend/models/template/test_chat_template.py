@@ -11,7 +11,7 @@ from openai_frontend.models.conversation import Conversation, Message, ToolCall
 from openai_frontend.models.template import ChatTemplate, template_source
 from openai_frontend.models.text import Tokenizer
 from tests.support import vocabularies
-from tool_parsers import Tool, choose_syntax
+from tool_parsers import Tool
 
 HELLO = [Message("user", "Hi")]
 ECHO = "{% for m in messages %}\n{{ m.content }}\n{% endfor %}\n"
@@ -25,7 +25,7 @@ def test_there_is_exactly_one_bos(tmp_path):
     tokenizer = Tokenizer.load(
         vocabularies.llama(tmp_path, legacy=False), trust_remote_code=False, cache_bytes=0
     )
-    template = ChatTemplate("{{ bos_token }}" + ECHO, tokenizer, choose_syntax(ECHO, ()))
+    template = ChatTemplate("{{ bos_token }}" + ECHO, tokenizer)
     ids = tokenizer.encode_prompt(template.render(Conversation([Message("user", "<s>Hi")])), None)
     assert ids[0] == tokenizer.encode("Hi", True)[0] == tokenizer.hf.bos_token_id
     assert ids.count(ids[0]) == 1

@@ -10,7 +10,7 @@ import pytest
 from openai_frontend.models.conversation import Conversation, Message, ToolCall
 from openai_frontend.models.template import ChatTemplate
 from tests.support.templates import TOOL_TEMPLATES, template_names
-from tool_parsers import Tool, choose_syntax
+from tool_parsers import Tool
 
 WEATHER = Tool(
     "get_weather", "Looks up the sky.", {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -203,7 +203,7 @@ def test_ids_that_hold_the_name_count_across_the_conversation(model):
         "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}[{{ c.id }}]{{ c.function.arguments"
     )
     source += " | tojson }}{% endfor %}{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}{% endfor %}"
-    template = ChatTemplate(source, model(STRICT).tokenizer, choose_syntax(source, (), "kimi_k2"))
+    template = ChatTemplate(source, model(STRICT).tokenizer, "kimi_k2")
     numbers = re.findall(r"functions\.get_weather:(\d)", template.render(THREE_TURNS).text)
     assert "".join(numbers) == "01012233"
 

@@ -2,13 +2,11 @@
 
 import pytest
 
-from openai_frontend.models.template import turn_end_ids
 from tests.support.templates import template_names, template_text
 
 # By how a template's name starts. The longest start that matches counts.
 ENDS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
-    "cohere2": ["<|END_RESPONSE|>"],
     "deepseek": ["<｜end▁of▁sentence｜>"],
     "diffusion_gemma": ["<turn|>", "<|tool_response>"],
     "gemma": ["<end_of_turn>"],
@@ -38,7 +36,7 @@ QUICK = {"gptoss", "glm4_7", "gemma4", "inkling", "olmo3_think", "phi3", "smolvl
 
 
 def ends(model):
-    return [model.tokenizer.decode([token]) for token in turn_end_ids(model.template, model.tokenizer)]
+    return model.template.learned.turn_ends
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,12 @@ import subprocess, sys
 from openai_frontend.models.conversation import Conversation, Message
 from openai_frontend.models.template import ChatTemplate
 from openai_frontend.models.text import Tokenizer, hide_torch
-from tool_parsers import choose_syntax
 
 print("transformers" in sys.modules)
 hide_torch()
 tokenizer = Tokenizer.load(sys.argv[1], trust_remote_code=False, cache_bytes=0)
 source = "{% for message in messages %}{{ message.content }}{% endfor %}"
-template = ChatTemplate(source, tokenizer, choose_syntax(source, ()))
+template = ChatTemplate(source, tokenizer)
 prompt = template.render(Conversation([Message("user", "a " * 100)]))
 print(tokenizer.decode(tokenizer.encode_prompt(prompt, None)) == "a " * 100)
 print([name for name, module in sys.modules.items() if module and name.split(".")[0] == "torch"], flush=True)

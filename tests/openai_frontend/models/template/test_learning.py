@@ -1,0 +1,194 @@
+"""What is learned from a chat template: formats that nobody has seen, switches, and when to warn."""
+
+import json
+import random
+
+import pytest
+
+from openai_frontend.models.conversation import Conversation, Message
+from openai_frontend.models.template import ChatTemplate
+from openai_frontend.models.template.output_format import grammar_accepts
+from tests.support.invented_templates import (
+    INVENTED,
+    JSON,
+    NAME,
+    SORTED_TAGS,
+    YAML,
+    calls_template,
+    chat_template,
+)
+from tests.support.round_trips import TURNS, Model, failures
+from tests.support.templates import template_text
+from tests.tool_parsers import promises
+from tests.tool_parsers.parsing import parse, parse_every_way
+from tool_parsers import Tool, output_grammar
+from tool_parsers.learning import Tokens, learn_syntax
+from tool_parsers.writing import write_calls
+
+HELLO = [Message("user", "Hello")]
+SEVERAL_MESSAGES = ("muse_spark", "inkling")
+SOURCES = INVENTED | {name: template_text(name) for name in SEVERAL_MESSAGES}
+
+
+def learn(source, **options):
+    return learn_syntax(Model(source).renderer, Tokens(stops=["<|im_end|>"]), grammar_accepts, **options)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_format_that_has_no_name_is_learned_and_proved(name):
+    model = Model(SOURCES[name])
+    learned, turns = model.learn(), model.turns()
+    assert (learned.syntax.name, learned.proof.problems, len(turns)) == ("learned", (), len(TURNS))
+    assert failures(learned, turns) == []
+
+    # Whatever else the model writes, no split changes the events, and each call is valid JSON.
+    rng, fragments = random.Random(name), promises.fragments(learned.syntax)
+    for _ in range(40):
+        text = "".join(rng.choices(fragments, [min(len(one), 12) for one in fragments], k=rng.randrange(8)))
+        parse_every_way(learned.syntax, promises.TOOLS, "", text, rng, cut_short=rng.random() < 0.3)
+
+
+def test_nested_tags_may_be_empty_and_are_closed_at_a_depth_that_clients_can_read():
+    syntax = learn(INVENTED["nested tags"]).syntax
+    empty = {"s": "", "o": {}, "l": []}
+    assert parse(syntax, promises.TOOLS, "", write_calls(syntax.form, [("f", empty)])).calls == [("f", empty)]
+    deep = parse(syntax, promises.TOOLS, "", ['<run tool="f">' + "<o>" * 5000])
+    assert (len(deep.calls), deep.complete) == (1, False)
+
+
+def test_what_cannot_be_described_fails_the_proof_and_says_what_leaks():
+    learned = learn(YAML)
+    assert (learned.syntax.name, learned.syntax.native, learned.proof.result) == ("hermes", False, "failed")
+    assert "the content would be '<yaml>" in str(learned)
+
+
+def test_a_marker_of_a_named_format_does_not_make_that_format():
+    learned = learn(calls_template(f"<tool_call>{NAME}<sep>{JSON}</tool_call>"))
+    assert (learned.syntax.name, learned.proof.result) == ("learned", "passed")
+
+
+def test_a_named_format_is_obeyed_and_the_proof_says_what_that_costs():
+    learned = learn(SORTED_TAGS, tool_format="mistral")
+    assert (learned.syntax.name, learned.syntax.reasoning.open) == ("mistral", "⟦muse⟧")
+    assert learned.proof.result == "failed"
+
+
+def test_a_template_without_calls_is_untested_and_one_that_hides_its_reasoning_warns():
+    assert learn(chat_template()).proof.result == "untested"
+    assert "'<ponder>'" in str(learn(chat_template(prompt="<ponder>")))
+
+
+def test_reasoning_that_is_never_printed_is_found_where_it_is_removed():
+    source = chat_template("{{ m.content.split('«done»')[-1] }}", prompt="«hmm»\n")
+    markers = learn(source).syntax.reasoning
+    assert (markers.open, markers.close) == ("«hmm»", "«done»")
+
+
+def test_an_answers_closer_is_text_unless_the_turn_ends_or_goes_on_there():
+    syntax = learn(SORTED_TAGS).syntax
+    parsed = parse_every_way(syntax, [], "", "⟦say⟧Write ⟦/say⟧ or ⟦say⟧.⟦/say⟧", random.Random(0))
+    assert parsed.content == "Write ⟦/say⟧ or ⟦say⟧."
+
+
+@pytest.mark.parametrize("source", [SORTED_TAGS, template_text("gemma4"), template_text("inkling")], ids=len)
+def test_forced_keys_come_in_the_order_that_the_template_shows(source):
+    syntax = Model(source).learn().syntax
+    inner = {"type": "object", "properties": {"y": {"type": "integer"}, "x": {"type": "integer"}}}
+    schema = {
+        "type": "object",
+        "properties": {"to": inner, "at": {"type": "integer"}},
+        "required": ["to", "at"],
+    }
+    grammar = output_grammar(
+        syntax, "", [Tool("f", parameters=schema)], required=True, parallel=False, answer=None
+    )
+    text = write_calls(syntax.form, [("f", {"to": {"y": 1, "x": 2}, "at": 3})])
+    assert text.index("3") < text.index("2") < text.index("1")
+    assert grammar_accepts(grammar, text)
+
+
+@pytest.mark.parametrize("name", ["sorted tags", "plain words", *SEVERAL_MESSAGES])
+def test_a_strict_tool_is_enforced_after_text_too(name):
+    model = Model(SOURCES[name])
+    learned, turn = model.learn(), model.turns()[-1]
+    tools = [Tool("get_time", parameters=turn.reply.tools[0].parameters, strict=True)]
+    grammar = output_grammar(learned.syntax, turn.prompt, tools, required=False, parallel=True, answer=None)
+    output = turn.output.partition(learned.turn_ends[0])[0]
+    assert grammar_accepts(grammar, output)
+    assert not grammar_accepts(grammar, output.replace("zone", "area"))
+
+
+def test_a_response_template_teaches_what_the_chat_template_does_not():
+    fields = {
+        "thinking": {"open": "<hm>", "close_pattern": r"</hm>\s*"},
+        "tool_calls": {
+            "open_pattern": r"(?:<all>)?\s*<use (?P<name>[^>\n]+)>",
+            "close_pattern": r"</use>\s*(?:</all>)?",
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<in (?P<key>\w+)>\s*(?P<value>.*?)\s*</in>"},
+        },
+        "content": {"close_pattern": r"(?:<\|im_end\|>|<eos>)\s*|$"},
+    }
+    learned = learn(chat_template(), response_template={"fields": fields})
+    text = "<hm>So.</hm>Look.<all><use f><in s>a b</in><in n>2</in></use>\n<use g></use></all>"
+    parsed = parse(learned.syntax, promises.TOOLS, "", [text])
+    assert (parsed.reasoning, parsed.content) == ("So.", "Look.")
+    assert (parsed.calls, learned.proof.result) == ([("f", {"s": "a b", "n": 2}), ("g", {})], "passed")
+
+
+@pytest.mark.parametrize("junk", [7, {"fields": []}, {"fields": {"tool_calls": {"open_pattern": "*)("}}}])
+def test_a_broken_response_template_is_ignored(junk):
+    assert learn(chat_template(), response_template=junk).syntax.name == "hermes"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "off", "high"),
+    [
+        ("{{ '<think>' if ponder else '<think></think>' }}", {"ponder": False}, {"ponder": True}),
+        ("{{ '</think>' if hurry else '<think>' }}", {"hurry": True}, {"hurry": False}),
+        ("{{ 'Quickly.' if no_thinking }}", {"no_thinking": True}, {"no_thinking": False}),
+        ("{{ '<think>' if mode == 'enabled' }}", {"mode": "disabled"}, {"mode": "enabled"}),
+        ("{{ {'off': 0, 'low': 1, 'high': 2}[depth] }}", {"depth": "off"}, {"depth": "high"}),
+        ("{{ today }}{{ ' Be brief.' if terse }}", {}, {}),
+        ("{{ '<think>' if thinking }}{{ '<lazy>' if low_effort }}", {"thinking": False}, {"thinking": True}),
+    ],
+)
+def test_switches_and_levels_are_found_under_any_name(prompt, off, high):
+    effort = Model(chat_template(prompt=prompt)).effort
+    assert (effort.options("none"), effort.options("high")) == (off, high)
+
+
+def test_a_template_that_needs_a_list_of_tools_and_a_reasoning_field_renders(model):
+    picky = "{{ tools | length }}" + chat_template("{{ '[' + m.reasoning_content + ']' }}{{ m.content }}")
+    text = model(picky).text(Conversation([*HELLO, Message("assistant", "Hi"), *HELLO]))
+    assert text.startswith("0")
+    assert "[]Hi" in text
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4_7", "deepseekv3", "laguna"]
+)
+@pytest.mark.parametrize("effort", [None, "none"])
+@pytest.mark.parametrize("prefill", ["<think>\nSo far", "<think>\nSo far\n</think>\n\nThe answer"])
+def test_a_prefill_with_a_think_block_makes_one_block(model, name, effort, prefill):
+    messages = [*HELLO, Message("assistant", prefill)]
+    text = model(name).text(Conversation(messages, continue_final_message=True, reasoning_effort=effort))
+    turn = text.partition("Hello")[2]
+    assert (turn.count("<think>"), turn.count("</think>")) == (1, prefill.count("</think>"))
+    assert "So far" in turn
+    assert turn.endswith(prefill[-6:])
+
+
+def test_a_think_block_in_past_content_is_that_messages_reasoning(model):
+    inline = Message("assistant", "⟦muse⟧Easy.⟦/muse⟧ Yes.")
+    apart = Message("assistant", "Yes.", reasoning="Easy.")
+    first, second = (model(SORTED_TAGS).text(Conversation([*HELLO, one, *HELLO])) for one in (inline, apart))
+    assert first == second
+
+
+def test_the_tokenizers_response_template_is_used(model, monkeypatch):
+    tokenizer = model(chat_template()).tokenizer
+    fields = {"tool_calls": {"open": "<use>", "close": "</use>", "content": "json"}}
+    monkeypatch.setitem(tokenizer.hf.init_kwargs, "response_template", {"fields": fields})
+    syntax = ChatTemplate(chat_template(), tokenizer).learned.syntax
+    assert syntax.write_call("f", "{}") == f"<use>{json.dumps({'name': 'f', 'arguments': {}})}</use>"

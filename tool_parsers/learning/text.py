@@ -1,0 +1,132 @@
+"""Compares and cuts printed text.
+
+Two printings rarely say exactly where one marker ends and the next begins: `</a><b>` and `</a><c>` share
+`</a><`. So a cut is moved to the nearest place that is not inside a word or inside brackets. A marker in
+brackets that we do not know may still be cut in two, which does no harm: the pieces are read in a row.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from tool_parsers.description import Pieces, Slot
+
+# While a format is learned, each slot is one private-use character in the text.
+SLOT_CHARACTERS = {slot: chr(0xE000 + slot.value) for slot in Slot}
+BODY = "\ue100"  # stands for the whole of a call's arguments
+
+_SLOTS = {character: slot for slot, character in SLOT_CHARACTERS.items()}
+_UNIT = re.compile(
+    r"""
+    <<[^<>\n]*>> | <[^<>\n]*> | \[/?\w[\w ]*\] | [«‹⟦⟨〈《【〔][^\s»›⟧⟩〉》】〕]*[»›⟧⟩〉》】〕]
+    | ([@#$%~^*|§]+)/?\w+\1  # a word between two equal runs of symbols
+    | \w+ | \s+ | .
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_PIECE_BREAK = re.compile(f"([{''.join(_SLOTS)}]|\\s*\\n\\s*|^\\s+|\\s+$)")
+
+
+def units(text: str) -> list[str]:
+    """The text as bracketed markers, words, runs of whitespace and other single characters."""
+    return [found[0] for found in _UNIT.finditer(text)]
+
+
+def common_start(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    shared = []
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        shared.append(one)
+    return shared
+
+
+def common_prefix(first: str, second: str) -> str:
+    return "".join(common_start(units(first), units(second)))
+
+
+def common_suffix(first: str, second: str) -> str:
+    backwards = common_start(units(first)[::-1], units(second)[::-1])
+    return "".join(reversed(backwards))
+
+
+def after_prefix(text: str, prefix: str) -> str | None:
+    """What follows the prefix, or None if the text has another start. Whitespace is not compared."""
+    if text.startswith(prefix):
+        return text[len(prefix) :]
+    at = 0
+    for character in "".join(prefix.split()):
+        while text[at : at + 1].isspace():
+            at += 1
+        if not text.startswith(character, at):
+            return None
+        at += 1
+    return text[at:]
+
+
+def before_suffix(text: str, suffix: str) -> str | None:
+    """What precedes the suffix, or None if the text has another end. Whitespace is not compared."""
+    rest = after_prefix(text[::-1], suffix[::-1])
+    return None if rest is None else rest[::-1]
+
+
+def shared_start(text: str, other: str) -> str:
+    """As much of the text's start as the other text has too. Whitespace is not compared."""
+    shared = ""
+    for unit in units(text):
+        rest = after_prefix(other, unit)
+        if rest is None:
+            break
+        shared += unit
+        other = rest
+    return shared
+
+
+def split_between(between: str, before: str, after: str) -> tuple[str, str, str]:
+    """Split the text between two items of a list into one's end, a separator, and the next one's start.
+
+    What starts an item also ends the text `before` the first, and what ends one also starts the text `after`
+    the last.
+    """
+    latest = len(common_prefix(between, after))
+    earliest = len(between) - len(common_suffix(between, before))
+    if latest <= earliest:
+        return between[:latest], between[latest:earliest], between[earliest:]
+    cut = _best_cut(between, earliest, latest)
+    return between[:cut], "", between[cut:]
+
+
+def _best_cut(text: str, earliest: int, latest: int) -> int:
+    """Of several places that fit: the first that follows a whole marker, or else the middle one."""
+    places = []
+    place = 0
+    for unit in units(text):
+        place += len(unit)
+        if earliest <= place <= latest:
+            places.append(place)
+    for place in places:
+        if text[place : place + 1].isspace() and place < latest:
+            continue  # The whitespace after a marker goes with it.
+        last = text[place - 1]
+        if last.isspace() or last == ">" or unicodedata.category(last) in ("Pe", "Pf"):
+            return place
+    return places[len(places) // 2] if places else earliest
+
+
+def to_pieces(text: str) -> Pieces:
+    """A description's pieces. Slots, line breaks and the whitespace at either end are pieces of their own."""
+    return tuple(_SLOTS.get(part, part) for part in _PIECE_BREAK.split(text) if part)
+
+
+def to_literal_pieces(text: str) -> tuple[str, ...]:
+    return tuple(piece for piece in to_pieces(text) if isinstance(piece, str))
+
+
+def on_one_line(text: str) -> str:
+    """The text, with JSON that was printed over several lines put on one."""
+    text = re.sub(r"(?<=[\[{])\n\s*|\n\s*(?=[\]}])", "", text)
+    return re.sub(r",\n\s*", ", ", text)
+
+
+def has_slot(text: str) -> bool:
+    return any(character in text for character in _SLOTS)
