@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, cast
 
-from engine.protocol import Report
+from engine.protocol import Description, EncoderDescription, Report
 
 _LENGTH = struct.Struct("!Q")
 
@@ -19,8 +19,8 @@ _LENGTH = struct.Struct("!Q")
 Orders = tuple[dict[int, Any], list[int]]
 # A job's number, its output or an `EngineError`, and whether this is the job's last result.
 Result = tuple[int, Any, bool]
-# Child to parent: the results since the last message, and the engine's state.
-Results = tuple[list[Result], Report]
+# Child to parent: the results since the last message, the engine's state, and any new description of it.
+Results = tuple[list[Result], Report, Description | EncoderDescription | None]
 
 
 def frame(message: object) -> bytes:

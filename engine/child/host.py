@@ -109,6 +109,7 @@ class Host:
         field_names = [field.name for field in fields(Step)]
         self._step_as_tuple = attrgetter(*field_names)
         self._last_report = Report()
+        self._last_description = engine.description
         self._last_sent_at = 0.0
 
     async def serve(self, connection: socket.socket) -> None:
@@ -182,7 +183,12 @@ class Host:
                 stream.close()
         self._last_report = self._engine.report()
         self._last_sent_at = time.monotonic()
-        return results, self._last_report
+        # An engine that learns that its context is shorter replaces its description.
+        new_description = None
+        if self._engine.description is not self._last_description:
+            new_description = self._engine.description
+            self._last_description = new_description
+        return results, self._last_report, new_description
 
 
 def _portable(error: Exception) -> EngineError:

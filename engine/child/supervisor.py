@@ -112,8 +112,10 @@ class Supervisor:
     def _receive(self, message: Results) -> None:
         if self._outage:
             return
-        results, report = message
+        results, report, new_description = message
         self._silence = 0.0
+        if new_description is not None:
+            self.description = new_description
         for number, output, is_last in results:
             receive = self._receivers.get(number)
             if receive is None:  # the job was aborted while this result was on its way

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from engine import replay
@@ -69,6 +70,9 @@ class Spy(Bytes):
                 stream.fail(LocalRejection("not that"))
             if request.adapter == "too long":
                 stream.fail(PromptTooLong(8, 9))
+            if request.adapter == "shortens":
+                self.description = replace(self.description, context_length=500)
+                stream.fail(PromptTooLong(500, 600))
             return stream
 
         async def rigged_close(self):

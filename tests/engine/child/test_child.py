@@ -114,6 +114,16 @@ async def test_failures_cross_with_their_class_and_after_their_output(start, tmp
     assert type(failure.value) is EngineError
 
 
+async def test_a_context_that_the_engine_shortens_is_known_by_the_time_of_its_refusal(start):
+    engine = await start()
+    with pytest.raises(PromptTooLong):
+        await collect(engine.generate(replace(SHORT, adapter="too long")))
+    assert engine.description.context_length == CONFIG.context_length
+    with pytest.raises(PromptTooLong):
+        await collect(engine.generate(replace(SHORT, adapter="shortens")))
+    assert engine.description.context_length == 500
+
+
 async def test_a_request_that_makes_the_engine_raise_harms_no_other(start, starts):
     engine = await start()
     with engine.generate(ENDLESS) as other:
