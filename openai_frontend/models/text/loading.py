@@ -82,8 +82,11 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     if type(hf).__module__.startswith("transformers_modules."):
         return hf
     added_tokens = [token.content for token in reference.get_added_tokens_decoder().values()]
-    if agrees(hf, reference, samples(added_tokens)):
-        return hf
+    try:
+        if agrees(hf, reference, samples(added_tokens)):
+            return hf
+    except ValueError as error:  # Code Llama's class refuses a text that has <FILL_ME> twice.
+        logger.info("%s cannot encode every text: %s", type(hf).__name__, error)
     logger.info("Using tokenizer.json as it is, since %s tokenizes differently", type(hf).__name__)
     return _load_reference(folder, config, reference, _class_settings(hf, reference))
 

@@ -66,6 +66,18 @@ def test_a_legacy_sentencepiece_file_keeps_its_space_after_a_token(tmp_path):
     assert pieces(load(tmp_path, tokenizer_class="LlamaTokenizerFast"), "</s>a") == ["<s>", "</s>", "▁a"]
 
 
+def test_a_class_that_refuses_one_of_the_hard_texts_gives_way_to_the_file(tmp_path):
+    vocabularies.llama(tmp_path, legacy=True)
+    truth = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    truth.add_special_tokens(["▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>", "<FILL_ME>"])
+    truth.save(str(tmp_path / "tokenizer.json"))
+    truth.no_truncation()
+    truth.no_padding()
+    tokenizer = load(tmp_path, tokenizer_class="CodeLlamaTokenizer")
+    for text in (HARD_TEXT, "a<FILL_ME>b<FILL_ME>"):
+        assert tokenizer.encode(text, True) == truth.encode(text).ids
+
+
 def test_the_config_can_add_a_first_space_and_tokens(tmp_path):
     vocabularies.byte_level(tmp_path, ["<|endoftext|>"])
     added = {601: {"content": "<|new|>", "special": True}}
