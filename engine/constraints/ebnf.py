@@ -37,6 +37,10 @@ MAX_DEPTH = 150  # groups, repeats and rules inside one another
 MAX_REPEAT = 100_000
 MAX_UNROLLED_SIZE = 250_000  # strings, classes and references, once xgrammar has written the repeats out
 _MOST_COPIES = 128  # that xgrammar makes of a repeated part. It counts the rest.
+# For each place where a broad character class may match, xgrammar tries much of the vocabulary. That takes
+# milliseconds, inside the engine's step, so too many of them would pass for a hung engine.
+MAX_BROAD_CLASSES = 10_000
+_BROAD_CLASS_SIZE = 26  # characters, at least
 
 _TOKEN = re.compile(
     r"""(?x) (?P<space> \s+ | \#[^\n]* )
@@ -71,6 +75,10 @@ def write_ebnf(rules: Rules) -> str:
     """For xgrammar. Raises `RequestRejected` if its compiler would stall the engine."""
     if sum(map(_unrolled_size, rules.values())) > MAX_UNROLLED_SIZE:
         raise RequestRejected("The grammar is too complex: it is too long once its repeats are written out.")
+    if sum(map(_broad_classes, rules.values())) > MAX_BROAD_CLASSES:
+        raise RequestRejected(
+            "The grammar is too complex: it counts too many characters. Use fewer or lower length bounds."
+        )
     return "".join(f"{name} ::= {_write(body)}\n" for name, body in rules.items())
 
 
@@ -261,6 +269,24 @@ def _unrolled_size(expression: Expression) -> int:
         copies = min(max(expression.least, 1), _MOST_COPIES)
         return copies * _unrolled_size(expression.part)
     return 1
+
+
+def _broad_classes(expression: Expression) -> int:
+    """How many broad character classes there are, once xgrammar has written the repeats out."""
+    if isinstance(expression, Characters):
+        size = sum(last - first + 1 for first, last in expression.ranges)
+        if size >= _BROAD_CLASS_SIZE:
+            return 1
+    if isinstance(expression, Concatenation | Alternation):
+        return sum(map(_broad_classes, expression.parts))
+    if isinstance(expression, Repetition):
+        in_one_copy = _broad_classes(expression.part)
+        if in_one_copy:
+            copies = min(max(expression.least, 1), _MOST_COPIES)
+            # An optional copy is a rule of its own, which shares any repeat inside it with the others.
+            optional_copies = min(expression.most or copies, _MOST_COPIES) - copies
+            return copies * in_one_copy + optional_copies
+    return 0
 
 
 def _write(expression: Expression) -> str:

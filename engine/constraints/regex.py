@@ -151,6 +151,10 @@ def _resolve_anchor(expression: Expression, anchor: Reference, padding: Expressi
         if isinstance(expression, Concatenation):
             parts = list(expression.parts)
             edge = 0 if anchor == _START else -1
+            if parts[edge] == anchor:
+                # The part beside the anchor may have the anchor again, as in `^(^a|b)`.
+                padding = EMPTY
+                del parts[edge]
             parts[edge] = _resolve_anchor(parts[edge], anchor, padding)
             return sequence(*parts)
     if anchor == _START:

@@ -33,6 +33,8 @@ MAX_KEY_PREFIXES = 64
 # Each counted character is such a state too. A longer run is left to xgrammar's own counting, which is quick
 # only for a single character class, so that run has no escapes.
 MAX_COUNTED_WITH_ESCAPES = 256
+# Spelling a part of a pattern copies all that follows it. A longer tail gets a rule, which keeps this linear.
+MAX_INLINE_PARTS = 32
 
 ANY_STRING = repeat(ANY_CHARACTER)
 
@@ -158,6 +160,8 @@ class JsonSpeller:
         if isinstance(strings, Concatenation):
             for part in reversed(strings.parts):
                 rest = self._spell(part, rest)
+                if isinstance(rest, Concatenation) and len(rest.parts) > MAX_INLINE_PARTS:
+                    rest = self._as_rule(rest)
             return rest
         if isinstance(strings, Alternation):
             rest = self._as_rule(rest)

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from engine.constraints.check import prepare_constraint
 from engine.protocol import Constraint
 from tests.engine.constraints.backends import BACKENDS, XGrammar
 from tests.engine.constraints.following import schema
@@ -54,3 +55,20 @@ def test_a_regex_has_no_dead_end_under_xgrammar_and_gives_valid_utf8(pattern):
     backend = XGrammar(Constraint("regex", pattern))
     for seed in range(20):
         assert re.fullmatch(pattern, backend.walk(random.Random(seed)).decode())
+
+
+@pytest.mark.parametrize("pattern", ["^(^a|b)$", "^(^a$|^b$)$", "^^[ab]$$"])
+def test_an_anchor_may_be_repeated_under_xgrammar(pattern):
+    texts = ["", "a", "b", "ab", "xb", "bx"]
+    whole = XGrammar(Constraint("regex", pattern))
+    assert list(filter(whole.accepts, texts)) == ["a", "b"]
+    inside = XGrammar(schema({"type": "string", "pattern": pattern}))
+    assert [text for text in texts if inside.accepts(json.dumps(text))] == ["a", "b"]
+
+
+def test_a_long_pattern_is_cut_into_short_rules_since_one_rule_takes_quadratic_time():
+    constraint = schema({"type": "string", "pattern": "^" + "[ab]c" * 200 + "$"})
+    rules = prepare_constraint(constraint, "xgrammar").source.splitlines()
+    assert max(map(len, rules)) < 300
+    backend = XGrammar(constraint)
+    assert [count for count in (199, 200, 201) if backend.accepts(json.dumps("bc" * count))] == [200]

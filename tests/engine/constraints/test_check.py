@@ -167,6 +167,22 @@ def test_nested_repeats_that_would_stall_xgrammar_are_refused():
     assert "too complex" in refusal(Constraint("regex", "((a{100}){100}){100}"), "xgrammar")
 
 
+def test_counted_characters_that_would_stall_xgrammar_are_refused():
+    def strings(count):
+        fields = {f"k{i}": {"type": "string", "pattern": f"^.{{0,250}}-{i}$"} for i in range(count)}
+        return schema({"type": "object", "properties": fields})
+
+    assert "counts too many characters" in refusal(strings(41), "xgrammar")
+    assert "counts too many characters" in refusal(Constraint("regex", "[a-z]{0,128}" * 80), "xgrammar")
+    same_bound = {f"k{i}": {"type": "string", "maxLength": 250} for i in range(500)}
+    for constraint in [
+        schema({"type": "object", "properties": same_bound}),
+        Constraint("regex", r"(\w{1,128} ){1,128}"),
+        Constraint("regex", "[0-9]{0,128}" * 80),
+    ]:
+        assert prepare_constraint(constraint, "xgrammar").kind == "grammar"
+
+
 def find_schemas(value):
     members = (
         value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
