@@ -1,6 +1,7 @@
 """Where the parser writes: gathers events, and drops the whitespace that only frames markers."""
 
 from itertools import groupby
+from typing import Any
 
 from tool_parsers.events import Arguments, CallEnd, CallStart, Event, Reasoning, Text
 from tool_parsers.literals import retyped
@@ -10,7 +11,7 @@ from tool_parsers.reader import Reader
 class Prose:
     """The answer or the reasoning. Whitespace at its end is held until it is known not to frame a marker."""
 
-    __slots__ = ("_after_marker", "_events", "_held", "_kind", "_reader", "started")
+    __slots__ = ("_after_marker", "_events", "_held", "_is_flowing", "_kind", "_reader", "started")
 
     def __init__(self, kind: type[Text] | type[Reasoning], events: list[Event], reader: Reader) -> None:
         self._kind = kind
@@ -18,29 +19,28 @@ class Prose:
         self._reader = reader
         self._held: list[str] = []
         self._after_marker = False
+        self._is_flowing = False  # The text has started, and nothing is held or to be dropped.
         self.started = False
 
     def write(self, text: str) -> None:
         """Add the text that the reader has just read."""
         body = text.rstrip()
-        if not body:
-            if text:
-                self._held.append(text)
+        end = self._reader.offset
+        if body == text and self._is_flowing and text:  # as for nearly every token
+            self._events.append(self._kind(text, end - len(text), end))
             return
-        start = self._reader.offset - len(text)
-        end = start + len(body)
-        if self._held or self._after_marker:
-            self._resume(body, end)
-        else:
-            self._events.append(self._kind(body, start, end))
-        self.started = True
-        if len(body) < len(text):
-            self._held.append(text[len(body) :])
+        space = text[len(body) :]
+        if body:
+            self._send(body, end - len(space))
+        if space:
+            self._held.append(space)
+            self._is_flowing = False
 
     def marker(self) -> None:
         """Note that a marker came here, so that the whitespace on both sides of it is dropped."""
         self._held.clear()
         self._after_marker = True
+        self._is_flowing = False
 
     def flush(self) -> None:
         """At the end of the output, send the whitespace that no marker followed."""
@@ -50,8 +50,8 @@ class Prose:
             end = self._reader.offset
             self._events.append(self._kind(space, end - len(space), end))
 
-    def _resume(self, body: str, end: int) -> None:
-        """Send the first text after held whitespace or after a marker."""
+    def _send(self, body: str, end: int) -> None:
+        """Send text, with the whitespace held before it, unless that framed a marker."""
         text = "".join(self._held) + body
         self._held.clear()
         joint = ""
@@ -61,6 +61,8 @@ class Prose:
             if self.started:
                 joint = "\n"
         self._events.append(self._kind(joint + text, end - len(text), end))
+        self.started = True
+        self._is_flowing = True
 
 
 def _without_framing_space(text: str) -> str:
@@ -166,15 +168,14 @@ def merged(events: list[Event]) -> list[Event]:
     """The events, with neighbouring pieces of one text joined."""
     result: list[Event] = []
     for _, group in groupby(events, type):
-        run = list(group)
-        pieces = [event for event in run if isinstance(event, Text | Reasoning | Arguments)]
-        if len(pieces) < 2:
+        run: list[Any] = list(group)  # all of one class
+        first = run[0]
+        if len(run) == 1 or isinstance(first, (CallStart, CallEnd)):
             result += run
             continue
-        text = "".join([piece.text for piece in pieces])
-        first, last = pieces[0], pieces[-1]
+        text = "".join([piece.text for piece in run])
         if isinstance(first, Arguments):
             result.append(Arguments(first.index, text))
-        elif not isinstance(last, Arguments):
-            result.append(type(first)(text, first.start, last.end))
+        else:
+            result.append(type(first)(text, first.start, run[-1].end))
     return result

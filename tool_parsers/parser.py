@@ -52,6 +52,9 @@ class OutputParser:
             if search(text) is None:
                 reader.offset += len(text)
                 sink(text)
+                events = self._output.events
+                if len(events) == 1:  # as for nearly every token
+                    return [events.pop()]
                 return self._output.take()
         reader.add(_SURROGATE.sub("\ufffd", text))
         next(self._steps, None)

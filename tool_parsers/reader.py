@@ -23,9 +23,14 @@ MAX_GAP = 64  # whitespace that looking ahead sees past
 
 @lru_cache(maxsize=256)
 def _marker_search(markers: tuple[str, ...]) -> Search:
-    """Finds a character that may begin a marker, or a surrogate, which must not take the fast path."""
-    first_characters = "".join(marker[0] for marker in markers)
-    return re.compile(f"[{re.escape(first_characters)}\ud800-\udfff]").search
+    """Finds where a marker may begin, going by two characters. Surrogates too must not take the fast path."""
+    first = re.escape("".join(marker[0] for marker in markers))
+    second = re.escape("".join(marker[1:2] for marker in markers))
+    alone = re.escape("".join(marker for marker in markers if len(marker) == 1))
+    surrogates = "\ud800-\udfff"
+    return re.compile(
+        rf"[{first}{surrogates}](?:(?<=[{alone}{surrogates}])|[{second}{surrogates}]|\Z)"
+    ).search
 
 
 @lru_cache(maxsize=256)
@@ -92,10 +97,9 @@ class Reader:
         for option in options:
             while True:
                 start = self._at + skip
-                coming = self._buffer[start : start + len(option)]
-                if coming == option:
+                if self._buffer.startswith(option, start):
                     return option
-                if self.ended or not option.startswith(coming):
+                if self.ended or not option.startswith(self._buffer[start : start + len(option)]):
                     break
                 yield
         return ""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tool_parsers.description import Keywords, literals
 from tool_parsers.events import Arguments, CallStart, Reasoning, Text
 from tool_parsers.grammar import output_grammar
-from tool_parsers.learning.probes import Probe
+from tool_parsers.learning.probes import Probe, Reply
 from tool_parsers.learning.samples import Sample, Samples
 from tool_parsers.learning.text import on_one_line
 from tool_parsers.output import merged
@@ -94,9 +94,19 @@ def _spellings(syntax: Syntax, sample: Sample) -> list[str]:
     if closing and closing[-1] not in sample.output:
         spellings += [spelling + "".join(syntax.form.closing) for spelling in spellings]
     spellings += [spelling.lstrip() for spelling in spellings]
+    spellings += [_with_spaced_json(spelling, sample.reply) for spelling in spellings]
     spellings += [on_one_line(spelling) for spelling in spellings]
     spellings += [_INDENTATION.sub("", spelling) for spelling in spellings]
     return list(dict.fromkeys(spellings))
+
+
+def _with_spaced_json(output: str, reply: Reply) -> str:
+    """The output with spaces in its arguments' JSON. Some backends allow no other way to write it."""
+    for _, arguments in reply.calls:
+        for sort_keys in (False, True):
+            compact = json.dumps(arguments, sort_keys=sort_keys, separators=(",", ":"))
+            output = output.replace(compact, json.dumps(arguments, sort_keys=sort_keys))
+    return output
 
 
 def _misreading(syntax: Syntax, sample: Sample) -> str:
