@@ -12,7 +12,7 @@ from engine.protocol import TokenLogprobs
 from engine.stream import Stream
 from tests.engine.checks.faulty import Ignoring, NeverAborting, Rewriting, Wrapper, ignoring
 from tests.support.conformance import ALL_FEATURES, probe_for
-from tests.support.models import GRANITE, SMOL, hf_tokenizer, model_folder
+from tests.support.models import SMOL, hf_tokenizer, model_folder
 from tests.support.trtllm_standin.activate import standin
 from tests.support.trtllm_standin.rig import write_adapter
 
@@ -140,13 +140,13 @@ async def test_a_short_context_is_a_reason_to_skip(engine):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("name", "dtype"), [(SMOL, "bfloat16"), (GRANITE, "float32")])
-async def test_a_real_model_raises_no_false_alarm_and_hides_no_fault(name, dtype):
-    folder = model_folder(name)
-    tokenizer = hf_tokenizer(name)
-    config = EngineConfig("embedded", folder, 64, len(tokenizer), dtype=dtype, max_batch_size=8)
+async def test_a_real_model_raises_no_false_alarm_and_hides_no_fault():
+    """In bfloat16, as on a GPU. The tests of `verify` run the same checks in float32."""
+    tokenizer = hf_tokenizer(SMOL)
+    folder = model_folder(SMOL)
+    config = EngineConfig("embedded", folder, 64, len(tokenizer), dtype="bfloat16", max_batch_size=8)
     engine = load_engine(config, tokenizer)
-    tolerance = 1e-3 if dtype == "float32" else 1.0
+    tolerance = 1.0
 
     async def status(name, engine):
         eos = (tokenizer.eos_token_id,)

@@ -65,8 +65,13 @@ async def test_the_end_token_is_always_the_last_id(start, omitted, max_tokens):
     rig.worker.omit_end_id = omitted
     whole = await rig.run(max_tokens, NEAR_END)
     assert (whole.token_ids[3:], whole.finish) == ([EOS], "stop")
+
+
+async def test_a_negative_bound_is_enforced(start, monkeypatch):
+    monkeypatch.setattr(watchdog, "BLOCKED_TIMEOUT", 60)  # The stand-in imports torch to compile a grammar.
+    rig = start(model_folder(SMOL, weights=False), vocab_size=49152)
     minus_three = {"type": "integer", "minimum": -3, "exclusiveMaximum": -2}  # xgrammar alone misreads this
-    whole = await rig.run(constraint=Constraint("json_schema", json.dumps(minus_three)))
+    whole = await rig.run(16, constraint=Constraint("json_schema", json.dumps(minus_three)))
     assert hf_tokenizer().decode(whole.token_ids[:-1]) == "-3"
 
 
