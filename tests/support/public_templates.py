@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urljoin
 from urllib.request import urlopen
@@ -33,6 +34,7 @@ ARCHIVES = (
     ),
 )
 TIMEOUT = 120
+ATTEMPTS = 4
 
 
 def public_templates():
@@ -42,10 +44,21 @@ def public_templates():
     for project, file_name, digest, paths in ARCHIVES:
         folder = cache / file_name.removesuffix(".tar.gz")
         if not folder.is_dir():
-            _fetch(_archive_url(project, file_name), digest, paths, folder)
+            _fetch_patiently(project, file_name, digest, paths, folder)
         for path in sorted(folder.iterdir()):
             templates[path.stem.replace("tool_chat_template_", "vllm-")] = path.read_text("utf-8")
     return templates
+
+
+def _fetch_patiently(project, file_name, digest, paths, folder):
+    """An index may drop the connection of so large a download."""
+    for attempts_left in reversed(range(ATTEMPTS)):
+        try:
+            _fetch(_archive_url(project, file_name), digest, paths, folder)
+            return
+        except (OSError, HTTPException):
+            if not attempts_left:
+                raise
 
 
 def _archive_url(project, file_name):
@@ -65,7 +78,8 @@ def _fetch(url, digest, paths, folder):
         archive, unpacked = Path(scratch, "archive"), Path(scratch, "templates")
         with urlopen(url, timeout=TIMEOUT) as download, archive.open("wb") as file:
             shutil.copyfileobj(download, file)
-        assert hashlib.sha256(archive.read_bytes()).hexdigest() == digest, f"{url} has changed"
+        if hashlib.sha256(archive.read_bytes()).hexdigest() != digest:
+            raise OSError(f"{url} was cut short, or has changed")
         unpacked.mkdir()
         with tarfile.open(archive) as members:
             for member in members:
