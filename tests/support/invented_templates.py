@@ -59,6 +59,10 @@ INVENTED = {
         + _each_argument("@@key@@{{ k }}@@{{ 'text' if v is string else 'data' }}@@VALUE@@end@@")
         + "@@done@@"
     ),
+    "a space after the name": calls_template(f"<go {NAME} with>{JSON}</go>"),
+    "a space after each key": calls_template(
+        f"<go {NAME}>" + _each_argument("<set {{ k }} as>VALUE</set>") + "</go>"
+    ),
     "plain words": calls_template(f"\nAction: {NAME}\nAction Input: {JSON}\n"),
     "a fence": calls_template(
         f'```tool\n{{"args": {JSON}, "n": {{{{ loop.index }}}}, "fn": "{NAME}"}}\n```', between="\n"

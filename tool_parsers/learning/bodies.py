@@ -30,6 +30,7 @@ from tool_parsers.learning.text import (
     BODY,
     SLOT_CHARACTERS,
     common_start,
+    has_slot,
     split_between,
     to_pieces,
 )
@@ -93,6 +94,8 @@ def _pairs(outputs: Outputs) -> tuple[Pairs, str] | None:
     if not found:
         return None
     before, middle, between, after = found.groups()
+    if has_slot(middle + between):
+        return None  # An argument's tag cannot hold the name, the id or the number of its call.
     ending, separator, opener = split_between(
         between.replace(KEY, _KEY), before, after.replace(OTHER_KEY, _KEY)
     )

@@ -7,11 +7,11 @@ from typing import Any
 from tool_parsers.description import Family, Format, is_marker
 from tool_parsers.formats import FAMILIES
 from tool_parsers.learning.calls import learn_calls
-from tool_parsers.learning.probes import REPLIES, Probe
+from tool_parsers.learning.probes import REPLIES, VALUE, Probe
 from tool_parsers.learning.proof import Accepts, Problem, Proof, misreadings, rejections, sentences
 from tool_parsers.learning.prose import learn_answer, learn_other_reasoning, learn_reasoning, prompt_addition
 from tool_parsers.learning.response_template import samples_from
-from tool_parsers.learning.samples import Samples, Template, Tokens, take_samples
+from tool_parsers.learning.samples import Samples, Template, Tokens, after_question, take_samples
 from tool_parsers.syntax import Syntax, choose_syntax, with_usual_reasoning
 from tool_parsers.writing import write_calls
 
@@ -51,7 +51,7 @@ def learn_syntax(
 
     chooser = _Chooser(template, tokens, samples, always_reasons=reasoning == "think")
     syntax, problems = chooser.choose(guess, accepts, obey=tool_format != "auto")
-    warnings = sentences(problems) + _unknown_reasoning(template, syntax)
+    warnings = sentences(problems) + _unknown_calls(template, samples) + _unknown_reasoning(template, syntax)
     ending_tokens = [end for end in turn_ends if end in tokens.controls]
     ending_texts = tuple(end for end in turn_ends if end not in tokens.controls)
     syntax = replace(syntax, answer=replace(syntax.answer, turn_ends=ending_texts))
@@ -77,6 +77,17 @@ def _completed(printed: Samples, made_up: Samples) -> Samples:
     if not prints_reasoning and reasoned and not reasoned.output.startswith(reasoned.reply.reasoning):
         samples[Probe.REASONED_ANSWER] = reasoned
     return samples
+
+
+def _unknown_calls(template: Template, samples: Samples) -> list[str]:
+    """A warning if the template prints a call's values, although no sample of a call could be taken."""
+    if Probe.CALL in samples:
+        return []
+    if VALUE not in after_question(template.conversation(REPLIES[Probe.CALL])):
+        return []
+    return [
+        "The template prints calls, but not with their names and keys in one turn, so they may be content."
+    ]
 
 
 def _unknown_reasoning(template: Template, syntax: Syntax) -> list[str]:

@@ -24,7 +24,9 @@ _UNIT = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
-_PIECE_BREAK = re.compile(f"([{''.join(_SLOTS)}]|\\s*\\n\\s*|^\\s+|\\s+$)")
+_SLOT = f"[{''.join(_SLOTS)}]"
+# The parser skips whitespace before each piece, so a piece that began with some would never be found.
+_PIECE_BREAK = re.compile(rf"({_SLOT}|\s*\n\s*|(?:^|(?<={_SLOT}))\s+|\s+$)")
 
 
 def units(text: str) -> list[str]:
@@ -114,7 +116,7 @@ def _best_cut(text: str, earliest: int, latest: int) -> int:
 
 
 def to_pieces(text: str) -> Pieces:
-    """A description's pieces. Slots, line breaks and the whitespace at either end are pieces of their own."""
+    """A description's pieces. Slots, line breaks and whitespace after a slot or at an end stand alone."""
     return tuple(_SLOTS.get(part, part) for part in _PIECE_BREAK.split(text) if part)
 
 

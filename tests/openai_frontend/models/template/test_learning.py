@@ -62,6 +62,26 @@ def test_what_cannot_be_described_fails_the_proof_and_says_what_leaks():
     assert "the content would be '<yaml>" in str(learned)
 
 
+def test_a_calls_id_in_an_arguments_tag_fails_the_proof() -> None:
+    tag = "<set {{ k }}>{{ v }}</set {{ c.id }}>"
+    call = f"<go {NAME}>{{% for k, v in f.arguments.items() %}}{tag}{{% endfor %}}</go>"
+    assert learn(calls_template(call)).proof.result == "failed"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"<go {{{{ f.name | upper }}}}>{JSON}</go>",
+        f"<go {NAME}><|im_end|>{JSON}</go>",
+        f"<go {NAME}>{{{{ f.arguments.values() | join(', ') }}}}</go>",
+    ],
+)
+def test_a_call_that_is_printed_but_gives_no_sample_fails_the_proof(call: str) -> None:
+    learned = learn(calls_template(call))
+    assert learned.proof.result == "failed"
+    assert "The template prints calls" in str(learned)
+
+
 def test_a_marker_of_a_named_format_does_not_make_that_format():
     learned = learn(calls_template(f"<tool_call>{NAME}<sep>{JSON}</tool_call>"))
     assert (learned.syntax.name, learned.proof.result) == ("learned", "passed")
