@@ -54,7 +54,7 @@ def test_opencode_runs_a_shell_call_and_prints_the_answer(server, tmp_path, pack
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "npm_config_offline": "true"}
     environment |= {f"OPENCODE_DISABLE_{name}": "1" for name in SWITCHED_OFF}
     operations = server.services.operations
-    with mock.patch.object(operations, "begin", wraps=operations.begin) as begin:
+    with mock.patch.object(operations, "lifetime", wraps=operations.lifetime) as lifetime:
         result = subprocess.run(
             [OPENCODE, "run", "--pure", "--title", "test", "Add forty and two."],
             cwd=tmp_path,
@@ -66,4 +66,4 @@ def test_opencode_runs_a_shell_call_and_prints_the_answer(server, tmp_path, pack
         )
     assert result.returncode == 0, result.stderr
     assert "The shell says forty-two." in result.stdout, result.stdout + result.stderr
-    assert [call.args[1] for call in begin.call_args_list] == [path, path]
+    assert [call.args[0].path for call in lifetime.call_args_list] == [path, path]
