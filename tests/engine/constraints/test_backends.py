@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -57,6 +58,10 @@ def test_a_regex_has_no_dead_end_under_xgrammar_and_gives_valid_utf8(pattern):
         assert re.fullmatch(pattern, backend.walk(random.Random(seed)).decode())
 
 
+@pytest.mark.skipif(
+    version("llguidance").startswith("0."),
+    reason="llguidance checks every pattern first, and before version 1 it refuses an inner anchor",
+)
 @pytest.mark.parametrize("pattern", ["^(^a|b)$", "^(^a$|^b$)$", "^^[ab]$$"])
 def test_an_anchor_may_be_repeated_under_xgrammar(pattern):
     texts = ["", "a", "b", "ab", "xb", "bx"]
